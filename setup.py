@@ -74,8 +74,7 @@ class BuildWithLibrary(build_ext):
 
 
 flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"]
-flags += ["-Wno-missing-field-initializers"]
-flags += [f"-isystem{path}" for path in cpp_extension.include_paths()]
+flags += ["-Wno-missing-field-initializers", "-Wno-unused-parameter"]
 version = re.search(r"AC_INIT\(\[Tutti\], \[(.*?)\]", (ROOT / "configure.ac").read_text())
 assert version, "configure.ac gives no version"
 
@@ -89,7 +88,8 @@ setup(
         Extension(
             "tutti_torch._backend",
             ["python/src/module.cc"],
-            include_dirs=["src"],
+            # As system folders they would follow a conda Python's, which may hold another PyTorch.
+            include_dirs=["src", *cpp_extension.include_paths()],
             library_dirs=cpp_extension.library_paths(),
             libraries=["c10", "torch_cpu", "torch_python"],
             extra_compile_args=flags,
