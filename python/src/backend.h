@@ -48,9 +48,10 @@ public:
 
     c10d::ErrorType getError() override
     {
-        return *health_ == UCC_OK              ? c10d::ErrorType::SUCCESS
-               : *health_ == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
-                                               : c10d::ErrorType::COMM_ERROR;
+        const ucc_status_t status = health_->status;
+        return status == UCC_OK              ? c10d::ErrorType::SUCCESS
+               : status == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
+                                             : c10d::ErrorType::COMM_ERROR;
     }
 
     void abort() override
@@ -65,6 +66,7 @@ public:
         if (team_ && !engine_.is_inherited())
             engine_.drain_team(team_);
         close();
+        health_->check(true);
     }
 
     /* Until the end, operations add their calls to one work, and return none. */
@@ -474,15 +476,14 @@ private:
         if (!team_ || engine_.is_inherited())
             fail(team_ ? "a forked child cannot use its parent's process group"
                        : "the process group has been destroyed");
-        return c10::make_intrusive<Work>(engine_, team_, health_, ++works_, rank_, type, title,
-                                         profiled);
+        health_->check();
+        return c10::make_intrusive<Work>(engine_, std::make_shared<Task>(team_, health_), ++works_,
+                                         rank_, type, title, profiled);
     }
 
-    Handle start(c10::intrusive_ptr<Work> work, bool async)
+    static Handle start(c10::intrusive_ptr<Work> work, bool async)
     {
-        engine_.start(work, async ? Clock::time_point::min() : Clock::time_point::max());
-        if (!async)
-            work->wait();
+        work->start(async);
         return work;
     }
 
@@ -520,7 +521,7 @@ private:
 
     Engine                           &engine_ = Engine::get();
     const c10::intrusive_ptr<Options> options_;
-    const std::shared_ptr<Health>     health_ = std::make_shared<Health>(UCC_OK);
+    const std::shared_ptr<Health>     health_ = std::make_shared<Health>();
     Meeting                           meeting_;
     std::mutex                        closing_; /* A watchdog's thread may abort at any time. */
     ucc_team_h                        team_  = nullptr;

@@ -2,20 +2,15 @@
  *
  * A thread that posts or waits is a driver: it makes the progress itself, so a blocking call
  * involves no other thread. While tasks run and nobody drives, the poller does. It never takes the
- * GIL: what follows a task's end (copies, callbacks, letting go of tensors) is left to the
- * finishers. */
+ * GIL: what follows a task (copies, callbacks, letting go of tensors) is left to the finishers. */
 #ifndef TUTTI_TORCH_ENGINE_H
 #define TUTTI_TORCH_ENGINE_H
 
-#include "errors.h"
-
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
-#include <torch/csrc/distributed/c10d/Work.hpp>
+#include "task.h"
 
 #include <pthread.h>
 
-#include <list>
+#include <deque>
 #include <thread>
 
 namespace tutti
@@ -23,39 +18,6 @@ namespace tutti
 
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
-
-/* Calls on one team that are posted together, and end as one. */
-class Task : public c10d::Work
-{
-public:
-    using c10d::Work::Work;
-
-    ~Task() override
-    {
-        for (ucc_coll_req_h request : requests_)
-            ucc_collective_finalize(request);
-    }
-
-protected:
-    /* Runs once, after all calls have ended, in a thread that may block. */
-    virtual void conclude() noexcept = 0;
-
-    ucc_team_h              team_ = nullptr;
-    std::vector<c10::Event> events_;          /* The calls start once all have passed. */
-    ucc_status_t            status_ = UCC_OK; /* Of the first call that has failed. */
-    std::string             cause_;
-
-private:
-    friend class Engine;
-    c10::SmallVector<ucc_coll_req_h, 2> requests_;
-    bool                                paired_  = false; /* It holds a send or a receive. */
-    std::atomic<size_t>                 unended_ = 0;
-    /* The rest changes under the engine's mutex. */
-    std::atomic<bool>                             ended_   = false;
-    bool                                          claimed_ = false;
-    unsigned                                      drivers_ = 0;
-    std::list<c10::intrusive_ptr<Task>>::iterator place_;
-};
 
 /* Yields for a while after the last move, and then naps for a share of the time waited. A poller
  * that spun instead took twice the CPU time, and made a DDP step on two busy cores 10% longer. */
@@ -127,14 +89,16 @@ public:
     /* Only collectives are waited for, since a send or receive may never be matched. */
     void drain_team(ucc_team_h team)
     {
-        drive([&] { return !is_busy(team, false); });
+        drive([&] { return !is_busy(team, [](const Task &task) { return !task.paired; }); });
     }
 
     void close_team(ucc_team_h team)
     {
-        if (is_busy(team, true))
+        const auto any = [](const Task &) { return true; };
+        drive([&] { return !is_busy(team, is_promised); });
+        if (is_busy(team, any))
             tutti_team_abort(team, "its process group was destroyed while calls were running");
-        drive([&] { return !is_busy(team, true); });
+        drive([&] { return !is_busy(team, any); });
         release_context(team);
     }
 
@@ -143,44 +107,70 @@ public:
         args.mask |= UCC_COLL_ARGS_FIELD_CB;
         args.cb = {[](void *data, ucc_status_t) { current->count_end(*static_cast<Task *>(data)); },
                    &task};
-        task.paired_ |= (args.mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) != 0;
+        task.paired |= (args.mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) != 0;
         ucc_coll_req_h request;
         posters_++;
-        const ucc_status_t status = ucc_collective_init(&args, &request, task.team_);
+        const ucc_status_t status = ucc_collective_init(&args, &request, task.team);
         posters_--;
         check(status);
-        task.requests_.push_back(request);
+        task.calls.push_back({request});
     }
 
-    /* Posts the task's calls, and drives them until `deadline`. */
-    void start(const c10::intrusive_ptr<Task> &task, Clock::time_point deadline)
+    /* Posts the task's calls. If `blocks`, it goes on as wait does, with no deadline. */
+    void start(const std::shared_ptr<Task> &task, c10::intrusive_ptr<Owner> owner, bool blocks)
     {
-        ucc_ee_h trigger = nullptr;
-        if (!have_passed(task->events_)) {
-            const ucc_ee_params_t params = {.ee_type = UCC_EE_CPU_THREAD};
-            check(ucc_ee_create(task->team_, &params, &trigger));
-        }
-        task->unended_ = task->requests_.size() + 1; /* So it does not end under our hands. */
+        task->unended = task->calls.size() + 1; /* So it does not end under our hands. */
+        task->owner   = std::move(owner);
         {
             const std::lock_guard lock(mutex_);
-            task->place_ = running_.insert(running_.end(), task);
+            task->place = running_.insert(running_.end(), task);
             join(*task);
         }
         posters_++;
-        post(*task, trigger);
+        post(*task);
         count_end(*task);
         posters_--;
-        attend(*task, deadline);
+        const auto ended = attend(*task, task->ready,
+                                  blocks ? Clock::time_point::max() : Clock::time_point::min());
+        if (ended && !blocks)
+            ended->conclude();
     }
 
-    /* Returns whether the task has ended by `deadline`. */
-    bool wait(Task &task, Clock::time_point deadline)
+    /* Returns whether it is ready, or has ended, by `deadline`. The caller must then settle it. */
+    bool wait(Task &task, bool to_the_end, Clock::time_point deadline)
     {
         {
             const std::lock_guard lock(mutex_);
             join(task);
         }
-        return attend(task, deadline);
+        const std::atomic<bool> &goal = to_the_end ? task.ended : task.ready;
+        attend(task, goal, deadline);
+        return goal;
+    }
+
+    /* Returns whether the task is ready. If not, a finisher will settle it once it is. */
+    bool want(Task &task)
+    {
+        const std::lock_guard lock(mutex_);
+        task.wanted = true;
+        return task.ready;
+    }
+
+    /* For a task that is ready: throws its error, or gives the mark that its result follows. */
+    tutti_mark_t promise(Task &task)
+    {
+        const std::lock_guard lock(mutex_);
+        if (task.status != UCC_OK)
+            fail(task.cause);
+        task.promised = !task.ended;
+        return task.promised ? task.end : tutti_mark_t{};
+    }
+
+    /* The caller has a reference of its own, so no tensor goes under the lock. */
+    void disown(Task &task)
+    {
+        const std::lock_guard lock(mutex_);
+        task.owner.reset();
     }
 
     /* For Python's exit, after which a thread that asks for the GIL is killed. Drivers go on. */
@@ -188,6 +178,7 @@ public:
     {
         if (!current)
             return;
+        current->drive([] { return !current->is_busy(nullptr, is_promised); });
         std::unique_lock lock(current->mutex_);
         current->exiting_ = true;
         current->for_poller_.notify_all();
@@ -196,12 +187,9 @@ public:
     }
 
 private:
-    /* Calls that have their place in their team's order, and start when the events have passed. */
-    struct Gate {
-        std::vector<c10::Event> events;
-        ucc_team_h              team;
-        ucc_ee_h                trigger;
-        size_t                  calls;
+    struct Chore {
+        c10::intrusive_ptr<Owner> owner;
+        void (Owner::*step)() noexcept;
     };
 
     Engine()
@@ -242,7 +230,6 @@ private:
     void release_context(ucc_team_h team)
     {
         std::unique_lock lock(advancing_);
-        gates_.remove_if([&](const Gate &gate) { return gate.team == team && open(gate); });
         if (team)
             ucc_team_destroy(team);
         if (--teams_ == 0)
@@ -257,49 +244,44 @@ private:
 
     /* ---- Posting ---- */
 
-    static bool have_passed(const std::vector<c10::Event> &events)
+    void post(Task &task)
     {
-        return std::ranges::all_of(events, [](const c10::Event &event) {
-            const c10::DeviceGuard guard(event.device());
-            return event.query();
-        });
-    }
-
-    static bool open(const Gate &gate)
-    {
-        ucc_ev_t event = {.ev_type = UCC_EVENT_COMPUTE_COMPLETE};
-        for (size_t call = 0; call < gate.calls; call++)
-            ucc_ee_set_event(gate.trigger, &event);
-        ucc_ee_destroy(gate.trigger);
-        return true;
-    }
-
-    static bool open_if_due(const Gate &gate)
-    {
-        try {
-            return have_passed(gate.events) && open(gate);
-        } catch (const c10::Error &error) {
-            tutti_team_abort(gate.team, error.what_without_backtrace());
-            return open(gate);
-        }
-    }
-
-    void post(Task &task, ucc_ee_h trigger)
-    {
-        for (ucc_coll_req_h request : task.requests_) {
-            ucc_ev_t           event  = {.ev_type = UCC_EVENT_COMPUTE_COMPLETE, .req = request};
-            const ucc_status_t status = trigger ? ucc_collective_triggered_post(trigger, &event)
-                                                : ucc_collective_post(request);
+        bool follows = false;
+        for (const Task::Call &call : task.calls) {
+            const ucc_status_t status =
+                call.after ? tutti_collective_post_after(call.request, &*call.after)
+                           : ucc_collective_post(call.request);
+            follows |= call.after.has_value();
             if (status != UCC_OK) {
-                task.status_ = status;
-                task.cause_  = tutti_last_error();
-                task.unended_--;
+                const std::lock_guard lock(mutex_);
+                task.status = status;
+                task.cause  = tutti_last_error();
+                task.unended--;
             }
         }
-        if (trigger) {
-            const std::lock_guard lock(advancing_);
-            gates_.push_back({std::move(task.events_), task.team_, trigger, task.requests_.size()});
+        if (follows && task.unended > 1) {
+            const std::lock_guard lock(mutex_);
+            task.watched = true;
+            watched_++;
+            look_at(task);
         }
+    }
+
+    /* The calls end in order, so the last mark stands for all. */
+    void look_at(Task &task)
+    {
+        for (const Task::Call &call : task.calls) {
+            tutti_mark_t end;
+            if (tutti_collective_end_mark(call.request, &end) != UCC_OK)
+                return;
+            if (end.word)
+                task.end = end;
+        }
+        task.ready   = true;
+        task.watched = false;
+        watched_--;
+        if (task.wanted)
+            add_chore({task.owner, &Owner::settle});
     }
 
     /* ---- Driving ---- */
@@ -312,8 +294,14 @@ private:
         const std::unique_lock lock(advancing_, std::try_to_lock);
         if (!lock || !context_)
             return false;
-        const bool opened = !gates_.empty() && gates_.remove_if(open_if_due);
-        return tutti_context_advance(context_) || opened;
+        const bool moved = tutti_context_advance(context_);
+        if (watched_) {
+            const std::lock_guard tasks_lock(mutex_);
+            for (const std::shared_ptr<Task> &task : running_)
+                if (task->watched)
+                    look_at(*task);
+        }
+        return moved;
     }
 
     void drive(c10::function_ref<bool()> done,
@@ -324,33 +312,37 @@ private:
             std::this_thread::sleep_for(pace.nap(advance()));
     }
 
-    bool is_busy(ucc_team_h team, bool with_pairs)
+    /* Peers count on such a task, though its caller has gone on. */
+    static bool is_promised(const Task &task) { return task.promised; }
+
+    /* Without a team, it looks at all. */
+    bool is_busy(ucc_team_h team, c10::function_ref<bool(const Task &)> counts)
     {
         const std::lock_guard lock(mutex_);
-        return std::ranges::any_of(running_, [&](const c10::intrusive_ptr<Task> &task) {
-            return task->team_ == team && (with_pairs || !task->paired_);
+        return std::ranges::any_of(running_, [&](const std::shared_ptr<Task> &task) {
+            return (!team || task->team == team) && counts(*task);
         });
     }
 
     void join(Task &task)
     {
-        task.drivers_++;
+        task.drivers++;
         drivers_++;
     }
 
-    bool attend(Task &task, Clock::time_point deadline)
+    /* If the task has ended, its owner is left to the caller. */
+    c10::intrusive_ptr<Owner> attend(Task &task, const std::atomic<bool> &goal,
+                                     Clock::time_point deadline)
     {
-        drive([&] { return task.ended_.load(); }, deadline);
+        drive([&] { return goal.load(); }, deadline);
         std::unique_lock lock(mutex_);
-        const bool       ended = task.ended_, ours = ended && !std::exchange(task.claimed_, true);
-        task.drivers_--;
+        auto             owner = task.ended ? std::move(task.owner) : nullptr;
+        task.drivers--;
         const bool rouse = --drivers_ == 0 && !running_.empty();
         lock.unlock();
         if (rouse)
             for_poller_.notify_one();
-        if (ours)
-            task.conclude();
-        return ended;
+        return owner;
     }
 
     void poll()
@@ -376,23 +368,39 @@ private:
 
     void count_end(Task &task)
     {
-        if (--task.unended_)
+        if (--task.unended)
             return;
-        for (ucc_coll_req_h request : task.requests_) {
-            if (task.status_ == UCC_OK && (task.status_ = ucc_collective_test(request)) != UCC_OK)
-                task.cause_ = tutti_request_error(request);
-            ucc_collective_finalize(request);
-        }
-        task.requests_.clear();
+        std::unique_lock lock(mutex_);
+        const auto       calls = std::exchange(task.calls, {});
+        for (const Task::Call &call : calls)
+            if (task.status == UCC_OK &&
+                (task.status = ucc_collective_test(call.request)) != UCC_OK)
+                task.cause = tutti_request_error(call.request);
+        const bool spoiled = task.status != UCC_OK && task.promised;
+        watched_ -= std::exchange(task.watched, false);
+        lock.unlock();
 
-        const std::lock_guard lock(mutex_);
-        task.ended_ = true;
-        if (task.drivers_) { /* Each holds a reference, and one of them concludes it. */
-            running_.erase(task.place_);
-            return;
+        for (const Task::Call &call : calls)
+            ucc_collective_finalize(call.request);
+        if (spoiled) { /* The ranks hear of it in different calls, so they cannot go on in step. */
+            task.health->spoil(task.cause);
+            tutti_team_abort(task.team, task.cause.c_str());
         }
-        unconcluded_.splice(unconcluded_.end(), running_, task.place_);
-        if (unconcluded_.size() > idle_finishers_ && finishers_ < MOST_FINISHERS && !exiting_)
+        if (task.status != UCC_OK)
+            task.health->status = task.status;
+
+        const std::shared_ptr<Task> kept = *task.place;
+        lock.lock();
+        task.ready = task.ended = true;
+        running_.erase(task.place);
+        if (task.owner && !task.drivers)
+            add_chore({std::move(task.owner), &Owner::conclude});
+    }
+
+    void add_chore(Chore chore)
+    {
+        chores_.push_back(std::move(chore));
+        if (chores_.size() > idle_finishers_ && finishers_ < MOST_FINISHERS && !exiting_)
             try {
                 add_finisher();
             } catch (const std::system_error &) { /* Those that we have will get to it. */
@@ -411,19 +419,17 @@ private:
         pthread_setname_np(pthread_self(), "tutti-finisher");
         std::unique_lock lock(mutex_);
         while (!exiting_) {
-            if (unconcluded_.empty()) {
+            if (chores_.empty()) {
                 idle_finishers_++;
                 for_finishers_.wait(lock);
                 idle_finishers_--;
                 continue;
             }
-            c10::intrusive_ptr<Task> task = std::move(unconcluded_.front());
-            unconcluded_.pop_front();
-            const bool ours = !std::exchange(task->claimed_, true);
+            Chore chore = std::move(chores_.front());
+            chores_.pop_front();
             lock.unlock();
-            if (ours)
-                task->conclude();
-            task.reset();
+            (chore.owner.get()->*chore.step)();
+            chore.owner.reset();
             lock.lock();
         }
         finishers_--;
@@ -436,17 +442,18 @@ private:
      */
     std::atomic<unsigned> posters_ = 0;
 
-    std::mutex      advancing_; /* Guards this block, and is taken before mutex_. */
-    ucc_lib_h       library_ = nullptr;
-    ucc_context_h   context_ = nullptr;
-    unsigned        teams_   = 0;
-    std::list<Gate> gates_;
+    std::mutex    advancing_; /* Guards this block, and is taken before mutex_. */
+    ucc_lib_h     library_ = nullptr;
+    ucc_context_h context_ = nullptr;
+    unsigned      teams_   = 0;
 
-    std::mutex                          mutex_; /* Guards the rest. */
-    std::condition_variable             for_poller_, for_finishers_;
-    std::list<c10::intrusive_ptr<Task>> running_, unconcluded_;
-    unsigned                            drivers_ = 0, finishers_ = 0, idle_finishers_ = 0;
-    bool                                exiting_ = false;
+    std::mutex                       mutex_; /* Guards the rest. */
+    std::condition_variable          for_poller_, for_finishers_;
+    std::list<std::shared_ptr<Task>> running_;
+    std::atomic<unsigned>            watched_ = 0; /* Of those. */
+    std::deque<Chore>                chores_;
+    unsigned                         drivers_ = 0, finishers_ = 0, idle_finishers_ = 0;
+    bool                             exiting_ = false;
 };
 
 } // namespace tutti

@@ -1,18 +1,18 @@
 /* One operation as PyTorch sees it: its tensors, their dense stand-ins, and its future.
  *
- * On a GPU its calls start after an event on the caller's stream, and wait() blocks the host until
- * they have ended. No stream is ever made to wait for the host: a kernel's first launch, or a copy
- * to pageable memory, waits for streams while it holds the driver's lock, which the poller needs.
- */
+ * On a GPU its calls follow a mark on the caller's stream. Whoever comes first once they are ready
+ * settles the work on a stream: that waits for their end, makes the copies and records an event,
+ * for which other streams wait. No stream ever waits for the host, since a kernel's first launch
+ * waits for all streams, and keeps our threads from launching meanwhile. */
 #ifndef TUTTI_TORCH_WORK_H
 #define TUTTI_TORCH_WORK_H
 
 #include "engine.h"
+#include "streams.h"
 
 #include <ATen/ATen.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/Event.h>
 
 namespace tutti
 {
@@ -20,18 +20,14 @@ namespace tutti
 using Tensors  = std::vector<at::Tensor>;
 using Duration = std::chrono::milliseconds;
 
-/* What a group's works tell it, perhaps after it has gone. */
-using Health = std::atomic<ucc_status_t>;
-
-class Work final : public Task
+class Work final : public Owner
 {
 public:
-    Work(Engine &engine, ucc_team_h team, std::shared_ptr<Health> health, uint64_t number, int rank,
-         c10d::OpType type, const char *title, const Tensors &profiled)
-        : Task(rank, type, title, profiled), engine_(engine), health_(std::move(health)),
+    Work(Engine &engine, std::shared_ptr<Task> task, uint64_t number, int rank, c10d::OpType type,
+         const char *title, const Tensors &profiled)
+        : Owner(rank, type, title, profiled), engine_(engine), task_(std::move(task)),
           number_(number)
     {
-        team_ = team;
     }
 
     /* ---- Putting it together ---- */
@@ -102,7 +98,7 @@ public:
         if (timeout_ != kNoTimeout)
             args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
         args.timeout = std::chrono::duration<double>(timeout_).count();
-        engine_.add_call(*this, args);
+        engine_.add_call(*task_, args);
     }
 
     /* The calls so far need all that the current stream holds now. */
@@ -110,35 +106,67 @@ public:
     {
         if (!is_on_gpu())
             return;
-        const c10::Stream stream = c10::impl::VirtualGuardImpl(device_->type()).getStream(*device_);
-        if (!stream.query())
-            events_.emplace_back(device_->type()).record(stream);
+        const c10::Stream  stream = current_stream(*device_);
+        const tutti_mark_t mark   = DriverStream(stream).mark();
+        for (Task::Call &call : task_->calls)
+            call.after = call.after.value_or(mark);
+        one_stream_ &= stream_.value_or(stream) == stream;
+        stream_ = stream;
+    }
+
+    void start(bool async)
+    {
+        engine_.start(task_, c10::intrusive_ptr<Work>::reclaim_copy(this), !async);
+        if (!async)
+            wait();
     }
 
     /* ---- c10d::Work ---- */
 
+    /* As with NCCL, only a wait with a timeout holds the host until the GPU is done. */
     bool wait(Duration timeout = kNoTimeout) override
     {
-        if (!isCompleted()) {
-            if (engine_.is_inherited())
-                fail("a forked child cannot wait for its parent's work");
-            const auto deadline =
-                timeout == kNoTimeout ? Clock::time_point::max() : Clock::now() + timeout;
-            if (!engine_.wait(*this, deadline))
-                fail(c10::str("the wait for ", c10d::opTypeToString(opType_),
-                              " has timed out after ", timeout.count(), " ms"));
-        }
+        const auto deadline =
+            timeout == kNoTimeout ? Clock::time_point::max() : Clock::now() + timeout;
+        if (!task_->ended && engine_.is_inherited())
+            fail("a forked child cannot wait for its parent's work");
+        if (!(timeout == kNoTimeout ? task_->ready : task_->ended) &&
+            !engine_.wait(*task_, timeout != kNoTimeout, deadline))
+            fail(c10::str("the wait for ", c10d::opTypeToString(opType_), " has timed out after ",
+                          timeout.count(), " ms"));
+
+        const auto stream = is_on_gpu() ? std::optional(current_stream(*device_)) : std::nullopt;
+        settle_on(stream);
+        Owner::wait(kNoTimeout);
         std::unique_lock lock(mutex_);
         const auto       future = future_;
         lock.unlock();
         if (future) /* Another thread may be about to complete it. */
             future->wait();
-        return Task::wait(kNoTimeout);
+        task_->health->check();
+        if (event_)
+            event_->block(*stream);
+        /* The allocator hands memory on in the order of the stream that it was taken on. */
+        if (!event_ || (one_stream_ && stream == stream_)) {
+            let_go();
+            engine_.disown(*task_);
+        } else if (task_->ended) { /* So no finisher will wait for the copies. */
+            conclude();
+        }
+        return true;
+    }
+
+    bool isCompleted() override
+    {
+        if (!Owner::isCompleted())
+            return false;
+        const c10::OptionalDeviceGuard guard(device_);
+        return !event_ || event_->query();
     }
 
     Tensors result() override
     {
-        TORCH_CHECK(isCompleted(), "a work has no result before it has completed");
+        TORCH_CHECK(Owner::isCompleted(), "a work has no result before it has completed");
         return results_;
     }
 
@@ -150,14 +178,16 @@ public:
         future_ = c10::make_intrusive<c10::ivalue::Future>(
             c10::ListType::ofTensors(),
             is_on_gpu() ? std::vector<at::Device>{*device_} : std::vector<at::Device>{});
-        const bool late = concluded_;
+        const bool late = settled_;
         lock.unlock();
         if (late)
             complete_future();
+        else if (is_on_gpu() && engine_.want(*task_))
+            settle();
         return future_;
     }
 
-    int sourceRank() const override { return source_ ? *source_ : Task::sourceRank(); }
+    int sourceRank() const override { return source_ ? *source_ : Owner::sourceRank(); }
 
     uint64_t getSequencenumber() const override { return number_; }
 
@@ -175,28 +205,24 @@ private:
 
     bool is_on_gpu() const { return device_ && !device_->is_cpu(); }
 
-    /* What follows the calls must not queue behind the caller's later kernels. */
-    std::optional<c10::Stream> side_stream() const
+    std::optional<c10::Stream> aside() const
     {
-        if (!is_on_gpu())
-            return {};
-        return c10::impl::VirtualGuardImpl(device_->type()).getStreamFromGlobalPool(*device_, true);
+        return is_on_gpu() ? std::optional(side_stream(*device_)) : std::nullopt;
     }
 
-    void take_steps()
+    void take_steps(std::optional<c10::Stream> stream)
     {
-        if (status_ != UCC_OK) {
-            *health_ = status_;
-            fail(cause_);
-        }
-        if (steps_.empty())
+        const tutti_mark_t end = engine_.promise(*task_);
+        if (!end.word && steps_.empty())
             return;
         const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-        const c10::OptionalStreamGuard             guard(side_stream());
+        const c10::OptionalStreamGuard             guard(stream);
+        if (end.word)
+            DriverStream(*stream).wait(end);
         for (const std::function<void()> &step : steps_)
             step();
-        if (const std::optional<c10::Stream> stream = guard.current_stream())
-            stream->synchronize();
+        if (stream)
+            event_.emplace(stream->device_type()).record(*stream);
     }
 
     void complete_future() noexcept
@@ -204,45 +230,75 @@ private:
         try {
             if (failure_)
                 std::rethrow_exception(failure_);
-            const c10::OptionalStreamGuard guard(side_stream());
+            const c10::OptionalStreamGuard guard(aside());
+            if (event_)
+                event_->block(*guard.current_stream());
             future_->markCompleted(c10::IValue(results_));
         } catch (...) {
             future_->setErrorIfNeeded(std::current_exception());
         }
     }
 
-    void conclude() noexcept override
+    void settle_on(std::optional<c10::Stream> stream) noexcept
     {
+        if (claimed_.exchange(true))
+            return;
         try {
-            take_steps();
+            take_steps(stream);
         } catch (...) {
             failure_ = std::current_exception();
         }
-        /* The GPU is done with them, so the caching allocator may hand them to any stream. */
-        steps_.clear();
-        held_.clear();
         std::unique_lock lock(mutex_);
         const bool       awaited = future_.defined();
-        concluded_               = true;
+        settled_                 = true;
         lock.unlock();
         finish(failure_);
         if (awaited)
             complete_future();
     }
 
-    Engine                            &engine_;
-    const std::shared_ptr<Health>      health_;
-    const uint64_t                     number_;
-    Duration                           timeout_{};
-    std::optional<at::Device>          device_;
-    std::optional<int>                 source_;
-    Tensors                            results_;
-    c10::SmallVector<at::Tensor, 2>    held_;
-    std::vector<std::function<void()>> steps_;
-    std::exception_ptr                 failure_;
+    void let_go()
+    {
+        std::unique_lock lock(mutex_);
+        const auto       steps = std::exchange(steps_, {});
+        const auto       held  = std::exchange(held_, {});
+        lock.unlock();
+    }
 
-    bool                                    concluded_ = false; /* These two are under mutex_. */
+    void settle() noexcept override { settle_on(aside()); }
+
+    void conclude() noexcept override
+    {
+        try {
+            settle();
+            std::unique_lock lock(mutex_);
+            cv_.wait(lock, [&] { return completed_; });
+            lock.unlock();
+            if (event_)
+                event_->synchronize();
+        } catch (const c10::Error &) { /* The GPU has failed, which its next use will say. */
+        }
+        let_go(); /* The GPU is done with them, so the allocator may hand them to any stream. */
+    }
+
+    Engine                     &engine_;
+    const std::shared_ptr<Task> task_;
+    const uint64_t              number_;
+    Duration                    timeout_{};
+    std::optional<at::Device>   device_;
+    std::optional<c10::Stream>  stream_;
+    bool                        one_stream_ = true;
+    std::optional<int>          source_;
+    Tensors                     results_;
+
+    std::atomic<bool>         claimed_ = false; /* By who settles it, and sets the next two. */
+    std::exception_ptr        failure_;
+    std::optional<c10::Event> event_;
+
+    bool                                    settled_ = false; /* The rest is under mutex_. */
     c10::intrusive_ptr<c10::ivalue::Future> future_;
+    c10::SmallVector<at::Tensor, 2>         held_;
+    std::vector<std::function<void()>>      steps_;
 };
 
 } // namespace tutti

@@ -2,6 +2,8 @@ libucc_libs += $(INIH_LIBS) $(JANSSON_LIBS)
 libucc_sources += \
 	src/core/abort.c \
 	src/core/abort.h \
+	src/core/ahead.c \
+	src/core/ahead.h \
 	src/core/args.c \
 	src/core/args.h \
 	src/core/buffers.c \

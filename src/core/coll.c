@@ -1,4 +1,5 @@
 /* The path of a call: init, post, progress and finalize. */
+#include "core/ahead.h"
 #include "core/args.h"
 #include "core/buffers.h"
 #include "core/run.h"
@@ -77,7 +78,7 @@ static inline bool plain_advance(ucc_team_h team, bool *moved)
     tutti_request_t *request = TAILQ_FIRST(&team->ordered);
     bool             stirred = false;
     if (!team->plain || !request || !request->plain || request->state != TUTTI_REQUEST_DIRECT ||
-        request->failure || request->trigger.engine || request->call.seq != team->seq ||
+        request->failure || request->trigger.armed || request->call.seq != team->seq ||
         !TAILQ_EMPTY(&team->tagged))
         return tutti_team_advance(team, moved);
 
@@ -226,6 +227,33 @@ ucc_status_t ucc_collective_triggered_post(ucc_ee_h engine, ucc_ev_t *event)
         tutti_request_post(request);
     else
         coll_skip(request->team, request->tagged, request->series);
+    context_leave(context);
+    return status;
+}
+
+ucc_status_t tutti_collective_post_after(ucc_coll_req_h handle, const tutti_mark_t *after)
+{
+    tutti_request_t *request = (tutti_request_t *)handle;
+    if (!request)
+        return coll_misuse(request, __func__);
+    if (!after)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the mark is NULL", __func__);
+    ucc_team_h    team    = request->team;
+    ucc_context_h context = team->context;
+    ucc_status_t  status  = UCC_OK;
+    bool          moved;
+    if (!context || team->destroyed)
+        return tutti_team_refuse(team, __func__);
+
+    tutti_context_lock(context);
+    if (request->state == TUTTI_REQUEST_IDLE) {
+        request->trigger    = (tutti_trigger_t){.armed = true, .start = *after};
+        request->call.after = &request->trigger.start;
+        tutti_request_post(request);
+        tutti_ahead_advance(team, &moved);
+    } else {
+        status = coll_misuse(request, __func__);
+    }
     context_leave(context);
     return status;
 }

@@ -164,11 +164,13 @@ ucc_status_t tutti_trigger_arm(tutti_trigger_t *trigger, ucc_ee_h engine, ucc_co
     if (!posted)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for an execution engine's event");
     const ucc_status_t status =
-        engine->gpu ? engine->gpu->gate_hold(engine->gate, &trigger->hold) : UCC_OK;
+        engine->gpu ? engine->gpu->gate_hold(engine->gate, &trigger->hold, &trigger->start)
+                    : UCC_OK;
     if (status != UCC_OK) {
         free(posted);
         return status;
     }
+    trigger->armed  = true;
     trigger->engine = engine;
     trigger->number = atomic_fetch_add(&engine->armed, 1) + 1;
     atomic_fetch_add(&engine->users, 1);
@@ -176,18 +178,22 @@ ucc_status_t tutti_trigger_arm(tutti_trigger_t *trigger, ucc_ee_h engine, ucc_co
     return UCC_OK;
 }
 
-bool tutti_trigger_fired(const tutti_trigger_t *trigger)
+ucc_status_t tutti_trigger_test(const tutti_trigger_t *trigger)
 {
     ucc_ee_h engine = trigger->engine;
-    return engine->gpu ? engine->gpu->hold_reached(trigger->hold)
-                       : atomic_load(&engine->set) >= trigger->number;
+    if (!engine || engine->gpu)
+        return (engine ? engine->gpu->mark_test : tutti_mark_test)(&trigger->start);
+    return atomic_load(&engine->set) >= trigger->number ? UCC_OK : UCC_INPROGRESS;
 }
 
 void tutti_trigger_release(tutti_trigger_t *trigger)
 {
     ucc_ee_h engine = trigger->engine;
+    trigger->armed  = false;
     trigger->engine = NULL;
-    if (engine->gpu)
+    TUTTI_RELEASE(trigger->ahead, TUTTI_AHEAD_NOT);
+    if (engine && engine->gpu)
         engine->gpu->hold_release(trigger->hold);
-    ee_leave(engine);
+    if (engine)
+        ee_leave(engine);
 }

@@ -4,15 +4,27 @@
 
 #include <ucc/api/tutti_mc.h>
 
+/* How far coll_ahead has taken a call. */
+typedef enum {
+    TUTTI_AHEAD_NOT,
+    TUTTI_AHEAD_OFFERED,
+    TUTTI_AHEAD_DECLINED,
+    TUTTI_AHEAD_ON_GPU
+} tutti_ahead_t;
+
 typedef struct tutti_trigger {
-    ucc_ee_h      engine; /* NULL for an ordinary post. */
-    tutti_hold_t *hold;   /* On a stream. */
-    uint64_t      number; /* On a CPU thread: the event that it waits for. */
+    bool          armed;  /* False for an ordinary post. */
+    ucc_ee_h      engine; /* NULL for a post after a mark. */
+    tutti_hold_t *hold;
+    tutti_mark_t  start, end; /* On a stream. */
+    uint64_t      number;     /* On a CPU thread: the event that it waits for. */
+    tutti_ahead_t ahead;
 } tutti_trigger_t;
 
 /* Ties a request to the engine, and queues the event that says so. */
 ucc_status_t tutti_trigger_arm(tutti_trigger_t *trigger, ucc_ee_h engine, ucc_coll_req_h request);
-bool         tutti_trigger_fired(const tutti_trigger_t *trigger);
+/* UCC_OK once the request may start, UCC_INPROGRESS until then, or the error of its stream. */
+ucc_status_t tutti_trigger_test(const tutti_trigger_t *trigger);
 /* The request has ended, well or badly, so the engine goes on. */
 void tutti_trigger_release(tutti_trigger_t *trigger);
 

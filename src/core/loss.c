@@ -137,6 +137,12 @@ static bool loss_alive(const tutti_contact_t *contact)
            tutti_courier_alive(&contact->context->courier, contact->id);
 }
 
+bool tutti_peer_alive(const tutti_peer_t *peer)
+{
+    const tutti_contact_t *contact = TUTTI_OWNER(peer, const tutti_view_t, peer)->contact;
+    return tutti_courier_alive(&contact->context->courier, contact->id);
+}
+
 /* A neighbour without a lifeline gets empty messages, which its kernel must acknowledge. */
 static void loss_ping(ucc_context_h context, double now)
 {

@@ -1,6 +1,7 @@
 /* A request's life: it is taken from a pool, queued, run by TLs or a plan, and ended. */
 #include "core/request.h"
 
+#include "core/ahead.h"
 #include "core/hierarchy.h"
 #include "core/run.h"
 #include "core/series.h"
@@ -67,6 +68,7 @@ void tutti_requests_free(ucc_team_h team)
 ucc_status_t tutti_request_route(tutti_request_t *request)
 {
     const tutti_route_t *route = tutti_request_find_route(request);
+    request->call.can_pass     = route->far;
     if (TUTTI_LIKELY(route->far || (route->n_direct && !request->tagged) ||
                      (request->tagged && request->call.size == 1)))
         return UCC_OK;
@@ -102,18 +104,24 @@ void tutti_request_skip(ucc_team_h team)
     team_beat(team);
 }
 
+static inline void request_publish(tutti_request_t *request, ucc_status_t status)
+{
+    if (request->tagged)
+        request->series->last.status = status;
+    else
+        tutti_recorder_end(request->team->recorder, request->call.seq, status);
+}
+
 static inline void request_end(tutti_request_t *request, ucc_status_t status)
 {
     ucc_team_h team = request->team;
     if (TUTTI_UNLIKELY(request->packing) && status == UCC_OK)
         status = tutti_packing_unpack(request->packing, &request->call);
+    if (request->state != TUTTI_REQUEST_QUEUED)
+        request_publish(request, status);
     if (request->tagged) {
-        if (request->state != TUTTI_REQUEST_QUEUED)
-            request->series->last.status = status;
         TAILQ_REMOVE(&team->tagged, request, entry);
     } else {
-        if (request->state != TUTTI_REQUEST_QUEUED)
-            tutti_recorder_end(team->recorder, request->call.seq, status);
         if (TUTTI_UNLIKELY(status != UCC_OK) && team->hierarchy)
             tutti_hierarchy_failed(request, status);
         TAILQ_REMOVE(&team->ordered, request, entry);
@@ -133,8 +141,10 @@ static inline void request_end(tutti_request_t *request, ucc_status_t status)
     }
     if (TUTTI_UNLIKELY(team->context->trace))
         tutti_trace_call(request, status);
-    if (TUTTI_UNLIKELY(request->trigger.engine))
+    if (TUTTI_UNLIKELY(request->trigger.armed)) {
+        request->call.after = NULL;
         tutti_trigger_release(&request->trigger);
+    }
     if (request->callback.cb) {
         request->state   = TUTTI_REQUEST_ENDED;
         request->failure = status;
@@ -192,12 +202,10 @@ void tutti_request_fail(tutti_request_t *request, ucc_status_t status)
         tutti_request_explain(request);
     request->failure = status;
     request->ask_at  = 0;
-    if (request->state == TUTTI_REQUEST_QUEUED)
+    if (request->state != TUTTI_REQUEST_QUEUED)
+        request_publish(request, status); /* Our peers learn of it now, though we take a while. */
+    else if (!request->trigger.ahead)     /* Or else its TL must abort it, in its turn. */
         request_end(request, status);
-    else if (request->tagged) /* Our peers learn of it now, though our messages take a while. */
-        request->series->last.status = status;
-    else
-        tutti_recorder_end(request->team->recorder, request->call.seq, status);
 }
 
 void tutti_requests_fail(ucc_team_h team, ucc_status_t (*report)(ucc_team_h))
@@ -248,11 +256,9 @@ static inline ucc_status_t request_offer(tutti_request_t *request, ucc_status_t 
     return tutti_run_post(request, choice);
 }
 
-static inline ucc_status_t request_start(tutti_request_t *request)
+static inline void request_begin(tutti_request_t *request)
 {
-    ucc_team_h   team   = request->team;
-    ucc_status_t status = request->tagged ? UCC_OK : request->fault;
-
+    ucc_team_h team = request->team;
     team->context->calls++;
     request->state = TUTTI_REQUEST_PLAN; /* With no run yet, so there is nothing to abort. */
     request->stage = 0;
@@ -261,6 +267,24 @@ static inline ucc_status_t request_start(tutti_request_t *request)
             .seq = request->call.seq, .signature = request->signature, .status = UCC_INPROGRESS};
     else
         tutti_recorder_start(team->recorder, request->call.seq, request->signature);
+}
+
+/* For a triggered call that has failed before its start. */
+TUTTI_COLD static void request_begin_failed(tutti_request_t *request)
+{
+    request_begin(request);
+    if (request->failure)
+        request_publish(request, request->failure);
+    if (request->trigger.ahead)
+        request->state = TUTTI_REQUEST_DIRECT;
+}
+
+static inline ucc_status_t request_start(tutti_request_t *request)
+{
+    ucc_team_h   team   = request->team;
+    ucc_status_t status = request->tagged ? UCC_OK : request->fault;
+
+    request_begin(request);
     if (TUTTI_UNLIKELY(team->status != UCC_OK))
         return team->status;
     if (TUTTI_UNLIKELY(request->packing) && status == UCC_OK)
@@ -321,9 +345,13 @@ static bool request_advance(tutti_request_t *request, bool *moved)
     ucc_status_t status  = request->failure;
     bool         stirred = request->state == TUTTI_REQUEST_QUEUED;
 
-    if (TUTTI_UNLIKELY(request->trigger.engine) && stirred && request->team->status == UCC_OK &&
-        !tutti_trigger_fired(&request->trigger))
-        return false;
+    if (TUTTI_UNLIKELY(request->trigger.armed) && stirred) {
+        if (!status && request->team->status == UCC_OK &&
+            (status = tutti_trigger_test(&request->trigger)) == UCC_INPROGRESS)
+            return false;
+        if (status)
+            request_begin_failed(request);
+    }
     if (TUTTI_LIKELY(!status))
         status = stirred ? request_start(request) : request_test(request, &stirred);
     return request_conclude(request, status, stirred, moved);
@@ -354,6 +382,8 @@ bool tutti_team_advance(ucc_team_h team, bool *moved)
     }
     while ((request = TAILQ_FIRST(&team->ordered)) && request_advance(request, moved))
         ;
+    if (TUTTI_UNLIKELY(request && request->call.after))
+        tutti_ahead_advance(team, moved);
     for (request = TAILQ_FIRST(&team->tagged); request; request = next) {
         next = TAILQ_NEXT(request, entry);
         if (request->state != TUTTI_REQUEST_QUEUED || request_may_start(request))
@@ -409,6 +439,7 @@ tutti_request_t *tutti_part_create(tutti_request_t *whole, ucc_team_h subteam,
     part->call.seq     = tutti_team_next_seq(subteam);
     part->call.check   = (uint32_t)tutti_hash(whole->call.seq, whole->call.check);
     part->call.entered = whole->call.entered;
+    part->call.after   = NULL;
     part->fault        = tutti_request_route(part);
     part->state        = TUTTI_REQUEST_QUEUED;
     part->failure      = UCC_OK;

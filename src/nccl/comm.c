@@ -48,8 +48,6 @@ uint64_t comm_queue(comm_t *comm, task_t *task)
     if (!comm->closing) {
         STAILQ_INSERT_TAIL(&comm->tasks, task, entry);
         number = ++comm->queued;
-        if (task->awaited)
-            comm->awaited = number;
         worker_rouse(worker);
     }
     pthread_mutex_unlock(&worker->lock);
@@ -60,16 +58,17 @@ uint64_t comm_queue(comm_t *comm, task_t *task)
     return number;
 }
 
-void comm_await(comm_t *comm, uint64_t task)
+tutti_mark_t comm_await(comm_t *comm, uint64_t task)
 {
-    for (const double until = tutti_now() + COMM_SPIN_SECONDS; tutti_now() < until; sched_yield()) {
-        if (comm->ended >= task) /* Partner: worker_serve. */
-            return;
-    }
+    const double until = tutti_now() + COMM_SPIN_SECONDS;
+    while (comm->released < task && tutti_now() < until)
+        sched_yield();
     pthread_mutex_lock(&comm->worker->lock);
-    while (comm->ended < task)
+    while (comm->released < task)
         pthread_cond_wait(&comm->worker->news, &comm->worker->lock);
+    const tutti_mark_t end = comm->end;
     pthread_mutex_unlock(&comm->worker->lock);
+    return end;
 }
 
 void comm_fail_locked(comm_t *comm, ucc_status_t status, const char *text)
@@ -96,8 +95,8 @@ ncclResult_t comm_state(comm_t *comm)
     pthread_mutex_lock(&comm->worker->lock);
     const bool         failed = comm->failed && !comm->revoked;
     const ncclResult_t state  = failed ? error_publish(comm->status, comm->error)
-                                : comm->ended < comm->awaited ? ncclInProgress
-                                                              : ncclSuccess;
+                                : comm->released < comm->queued ? ncclInProgress
+                                                                : ncclSuccess;
     comm->error_seen |= failed;
     pthread_mutex_unlock(&comm->worker->lock);
     return state;

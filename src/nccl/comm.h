@@ -1,9 +1,9 @@
 /* Communicators, and the work that they are given.
  *
  * A call becomes an op. A group's ops on one communicator make a task, and a call outside a group
- * is a group of one. The caller waits for the task's streams, or holds them, and queues it
- * (group.c). A worker thread (worker.c) runs each communicator's tasks in order (task.c). Only that
- * thread uses the worker's context and teams.
+ * is a group of one. The caller marks the task's streams and queues it (group.c). A worker thread
+ * (worker.c) runs each communicator's tasks in order (task.c). Only that thread uses the worker's
+ * context and teams. The caller goes on once the task has ended, or the GPU can end it by itself.
  *
  * A communicator from a unique id gets a new worker, which those made from it share. */
 #ifndef TUTTI_NCCL_COMM_H
@@ -28,7 +28,7 @@ typedef enum {
     OP_FLUSH  /* Nothing, but the caller awaits it. */
 } op_kind_t;
 
-typedef enum { OP_NEW, OP_PREPARING, OP_RUNNING, OP_DONE } op_step_t;
+typedef enum { OP_NEW, OP_PREPARING, OP_RUNNING, OP_ON_GPU, OP_DONE } op_step_t;
 
 typedef struct ballot {
     int32_t  color, key;
@@ -36,10 +36,10 @@ typedef struct ballot {
 } ballot_t;
 
 typedef struct op {
-    op_kind_t   kind;
-    const char *name;
-    void       *stream;
-    hold_t     *hold;
+    op_kind_t    kind;
+    const char  *name;
+    void        *stream;
+    tutti_mark_t after;
 
     ucc_coll_args_t args;
     size_t          src_bytes;
@@ -57,8 +57,8 @@ typedef struct task {
     comm_t *comm;
     op_t   *ops;
     size_t  n_ops, room;
-    bool    awaited; /* No stream will tell the caller of its end. */
-    bool    started;
+    bool    one_stream; /* Its caller can have that stream wait for its end. */
+    bool    released;
     STAILQ_ENTRY(task) entry;
 } task_t;
 
@@ -99,18 +99,20 @@ struct comm {
 
     /* Under the worker's lock. */
     STAILQ_HEAD(, task) tasks;
-    uint64_t      queued, awaited; /* Numbers of tasks. */
-    ucc_status_t  status;          /* The first error stays. */
+    uint64_t      queued; /* Tasks so far. */
+    tutti_mark_t  end;    /* Of all that are released. */
+    ucc_status_t  status; /* The first error stays. */
     char          error[ERROR_TEXT_BYTES];
     bool          error_seen, revoked, closing, closed;
     atomic_bool   ready, failed; /* These may also be read without it. */
-    atomic_ullong ended;
+    atomic_ullong released;      /* Tasks whose callers may go on. */
     TAILQ_ENTRY(comm) entry;
 
     /* The worker's. */
-    lane_t     main;
-    lane_t    *pairs; /* Two for each peer, from the first message on. */
-    products_t products;
+    lane_t       main;
+    lane_t      *pairs; /* Two for each peer, from the first message on. */
+    products_t   products;
+    tutti_mark_t last_end; /* Of the last op that went on the GPU. */
 };
 
 /* ---- comm.c ---- */
@@ -122,12 +124,13 @@ void    comm_drop(comm_t *comm);
 
 /* Takes over the task. Returns its number, for comm_await. */
 uint64_t comm_queue(comm_t *comm, task_t *task);
-void     comm_await(comm_t *comm, uint64_t task);
+/* Waits until it is released, and returns the mark of its end. */
+tutti_mark_t comm_await(comm_t *comm, uint64_t task);
 
 /* Makes the worker drop every task, now and later, and tell the peers if there is one. */
 void comm_fail(comm_t *comm, ucc_status_t status, const char *text);
 void comm_fail_locked(comm_t *comm, ucc_status_t status, const char *text);
-/* Its error, ncclInProgress while an awaited task has not ended, or ncclSuccess. */
+/* Its error, ncclInProgress while a task is not released, or ncclSuccess. */
 ncclResult_t comm_state(comm_t *comm);
 /* Refuses a NULL, and waits until the communicator has been made. Returns its error. */
 ncclResult_t comm_check(comm_t *comm, const char *caller);
@@ -146,13 +149,12 @@ void         worker_rouse(worker_t *worker); /* Under its lock. */
 
 /* ---- task.c ---- */
 
-typedef enum { TASK_NONE, TASK_HELD, TASK_WAITING, TASK_MOVED, TASK_ENDED } task_state_t;
+typedef enum { TASK_NONE, TASK_ON_GPU, TASK_WAITING, TASK_MOVED, TASK_ENDED } task_state_t;
 
 /* These two are the worker's. */
 task_state_t task_advance(task_t *task);
 void         task_close_teams(comm_t *comm);
-/* Lets go of its streams. */
-void task_free(task_t *task);
+void         task_free(task_t *task);
 
 /* ---- group.c ---- */
 

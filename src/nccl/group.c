@@ -7,7 +7,7 @@ typedef struct group_part {
     comm_t  *comm;
     task_t  *task;
     uint64_t number; /* Of the task, once it is queued. */
-    bool     awaited;
+    void    *stream; /* Of its first op. */
 } group_part_t;
 
 static _Thread_local struct {
@@ -67,7 +67,8 @@ ncclResult_t group_add(comm_t *comm, const op_t *op)
     if (!task || !group_make_room(task))
         return error_result(error_no_memory("a group's calls"));
     task->ops[task->n_ops++] = *op;
-    task->awaited |= !group_op_has_stream(op) || !comm->device.holds;
+    task->one_stream         = (task->n_ops == 1 || task->one_stream) && comm->blocking &&
+                       group_op_has_stream(op) && op->stream == task->ops[0].stream;
     if (op->child)
         comm_share(op->child);
     return ncclSuccess;
@@ -89,25 +90,12 @@ static ucc_status_t group_match_own_messages(task_t *task)
                 ERROR_USAGE,
                 "%s: rank %u names itself, and its group has no %s of %zu bytes for that", op->name,
                 op->peer, op->kind == OP_SEND ? "ncclRecv" : "ncclSend", op->src_bytes);
-        op_t *send = op->kind == OP_SEND ? op : other, *recv = op->kind == OP_SEND ? other : op;
-        send->copy_to = recv->copy_to = recv->args.src.info.buffer;
-        send->kind = recv->kind = OP_COPY;
-    }
-    return UCC_OK;
-}
-
-/* A second hold on a stream would be reached only after the first, so all its ops share one. */
-static ucc_status_t group_hold(const device_t *device, op_t *op)
-{
-    GROUP_EACH_PART (part) {
-        GROUP_EACH_OP (earlier, part->task) {
-            if (earlier == op)
-                return hold_take(device, op->stream, &op->hold);
-            if (earlier->hold && hold_is_on(earlier->hold, device, op->stream)) {
-                op->hold = hold_share(earlier->hold);
-                return UCC_OK;
-            }
-        }
+        /* The later one copies, since both streams have got there by then. */
+        void *from                  = (op->kind == OP_SEND ? op : other)->args.src.info.buffer;
+        other->copy_to              = (op->kind == OP_SEND ? other : op)->args.src.info.buffer;
+        other->args.src.info.buffer = from;
+        op->copy_to                 = op->args.src.info.buffer;
+        op->kind = other->kind = OP_COPY;
     }
     return UCC_OK;
 }
@@ -122,9 +110,10 @@ static ucc_status_t group_prepare(void)
     GROUP_EACH_PART (part) {
         GROUP_EACH_OP (op, part->task) {
             const device_t *device = &part->comm->device;
-            if (group_op_has_stream(op) && device->context &&
-                (status = device->holds ? group_hold(device, op)
-                                        : device_wait(device, op->stream)) != UCC_OK)
+            if (part->task->one_stream && op > part->task->ops)
+                op->after = op[-1].after;
+            else if (group_op_has_stream(op) && device->context &&
+                     (status = device_mark(device, op->stream, &op->after)) != UCC_OK)
                 return status;
         }
     }
@@ -141,6 +130,15 @@ static void group_discard(void)
     }
 }
 
+static void group_await(const group_part_t *part)
+{
+    const tutti_mark_t end = comm_await(part->comm, part->number);
+    const ucc_status_t status =
+        end.word ? device_follow(&part->comm->device, part->stream, &end) : UCC_OK;
+    if (status != UCC_OK)
+        comm_fail(part->comm, status, tutti_last_error());
+}
+
 /* No task is awaited until all are queued, since one thread may drive several ranks. */
 static ncclResult_t group_launch(void)
 {
@@ -153,14 +151,13 @@ static ncclResult_t group_launch(void)
     GROUP_EACH_PART (part) {
         if (status != UCC_OK) /* Other ranks may have been luckier, and must not wait for us. */
             comm_fail(part->comm, status, ncclGetLastError(NULL));
-        part->awaited = part->task->awaited;
-        part->number  = comm_queue(part->comm, part->task);
+        part->stream = part->task->n_ops ? part->task->ops[0].stream : NULL;
+        part->number = comm_queue(part->comm, part->task);
     }
     GROUP_EACH_PART (part) {
-        if (part->awaited && part->comm->blocking)
-            comm_await(part->comm, part->number);
-        const ncclResult_t state =
-            part->awaited || part->comm->failed ? comm_state(part->comm) : ncclSuccess;
+        if (part->comm->blocking)
+            group_await(part);
+        const ncclResult_t state = comm_state(part->comm);
         if (result == ncclSuccess || (result == ncclInProgress && state != ncclSuccess))
             result = state;
     }

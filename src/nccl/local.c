@@ -1,4 +1,4 @@
-/* Copies and multiplies by the memory components, which work beside the caller's held streams. */
+/* Copies and multiplies by the memory components, which work beside the caller's streams. */
 #include "nccl/local.h"
 
 #include "nccl/error.h"

@@ -12,21 +12,13 @@
 
 /* ---- Requests and teams ---- */
 
-/* The library takes a triggered call to hold a stream, and so keeps its GPU buffers from transports
- * that might wait for one. */
 static ucc_status_t op_post(op_t *op, ucc_team_h team, ucc_coll_args_t args)
 {
-    const ucc_ee_params_t params = {.ee_type = UCC_EE_CPU_THREAD};
-    ucc_ee_h              engine;
-    ucc_status_t          status;
-    if ((status = ucc_collective_init(&args, &op->request, team)) != UCC_OK ||
-        (status = ucc_ee_create(team, &params, &engine)) != UCC_OK)
+    const ucc_status_t status = ucc_collective_init(&args, &op->request, team);
+    if (status != UCC_OK)
         return status;
-    ucc_ev_t event = {.ev_type = UCC_EVENT_COMPUTE_COMPLETE, .req = op->request};
-    if ((status = ucc_collective_triggered_post(engine, &event)) == UCC_OK)
-        status = ucc_ee_set_event(engine, &event);
-    ucc_ee_destroy(engine);
-    return status;
+    return op->kind == OP_COLLECTIVE ? tutti_collective_post_after(op->request, &op->after)
+                                     : ucc_collective_post(op->request);
 }
 
 /* A request that has failed stays, for its text. */
@@ -236,6 +228,25 @@ static bool op_is_message(const op_t *op)
     return op->kind == OP_SEND || op->kind == OP_RECV;
 }
 
+/* Only the library's own calls can follow a mark. */
+static bool op_needs_its_stream_done(const op_t *op)
+{
+    return op->kind != OP_COLLECTIVE || op->scalar.bytes ||
+           (op->copy_to && op->copy_to != op->args.src.info.buffer);
+}
+
+/* The next op may then start, unless it would overwrite this one's products. */
+static void op_look_for_end(comm_t *comm, op_t *op)
+{
+    tutti_mark_t end;
+    if (op->kind == OP_COLLECTIVE && op->step == OP_RUNNING && !op->scalar.bytes &&
+        tutti_collective_end_mark(op->request, &end) == UCC_OK && end.word) {
+        op->step        = OP_ON_GPU;
+        comm->main.user = NULL;
+        comm->last_end  = end;
+    }
+}
+
 static ucc_status_t op_advance(comm_t *comm, op_t *op)
 {
     ucc_status_t status;
@@ -246,20 +257,23 @@ static ucc_status_t op_advance(comm_t *comm, op_t *op)
         op_is_message(op) ? &comm->pairs[2 * op->peer + (op->kind == OP_SEND)] : &comm->main;
 
     if (op->step == OP_NEW) {
-        if (lane->user)
+        if (lane->user && lane->user != op)
             return UCC_INPROGRESS;
         lane->user = op;
-        if ((status = op_start(comm, op, lane)) != UCC_OK)
+        if ((op_needs_its_stream_done(op) && (status = tutti_mark_test(&op->after)) != UCC_OK) ||
+            (status = op_start(comm, op, lane)) != UCC_OK)
             return status;
     }
+    op_look_for_end(comm, op);
     if ((status = op->kind == OP_JOIN ? join_test(comm) : op_test(op)) != UCC_OK)
         return status;
     if (op->step == OP_PREPARING)
         return (status = message_post_large(op, lane)) == UCC_OK ? UCC_INPROGRESS : status;
     if (op->kind == OP_SPLIT && (status = split_count(comm, op)) != UCC_OK)
         return status;
-    op->step   = OP_DONE;
-    lane->user = NULL;
+    if (lane->user == op)
+        lane->user = NULL;
+    op->step = OP_DONE;
     return UCC_OK;
 }
 
@@ -294,28 +308,20 @@ static task_state_t task_cancel(task_t *task)
     for (op_t *op = task->ops; op < task->ops + task->n_ops; op++) {
         if (op->request)
             ucc_collective_finalize(op->request);
+        op->request = NULL;
     }
     return TASK_ENDED;
-}
-
-static bool task_may_start(const task_t *task)
-{
-    for (const op_t *op = task->ops; op < task->ops + task->n_ops; op++) {
-        if (op->hold && !hold_is_reached(op->hold))
-            return false;
-    }
-    return task->comm->endpoints;
 }
 
 task_state_t task_advance(task_t *task)
 {
     comm_t *comm = task->comm;
-    bool    open = false, moved = false;
+    bool    open = false, needs_us = false, moved = false;
 
     if (comm->failed)
         return task_cancel(task);
-    if (!task->started && !(task->started = task_may_start(task)))
-        return TASK_HELD;
+    if (!comm->endpoints) /* Its parent's split has yet to end. */
+        return TASK_WAITING;
     for (op_t *op = task->ops; op < task->ops + task->n_ops; op++) {
         const op_step_t    before = op->step;
         const ucc_status_t status = before == OP_DONE ? UCC_OK : op_advance(comm, op);
@@ -324,16 +330,15 @@ task_state_t task_advance(task_t *task)
             return task_cancel(task);
         }
         open |= status == UCC_INPROGRESS;
+        needs_us |= op->step < OP_ON_GPU;
         moved |= op->step != before;
     }
-    return !open ? TASK_ENDED : moved ? TASK_MOVED : TASK_WAITING;
+    return !open ? TASK_ENDED : !needs_us ? TASK_ON_GPU : moved ? TASK_MOVED : TASK_WAITING;
 }
 
 void task_free(task_t *task)
 {
     for (op_t *op = task->ops; op < task->ops + task->n_ops; op++) {
-        if (op->hold)
-            hold_drop(op->hold);
         if (op->child && op->step != OP_DONE && task->comm->failed)
             comm_fail(op->child, task->comm->status, task->comm->error);
         if (op->child)

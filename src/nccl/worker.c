@@ -13,9 +13,9 @@ static const struct {
 } worker_paces[] = {
     /* Even now the context answers its peers, and lets freed GPU memory go. */
     [TASK_NONE] = {200e-6, 0.1},
-    /* A stream wakes nobody, so this nap is the most that a call can be late by. */
-    [TASK_HELD] = {200e-6, 40e-6},
-    /* Some rank is late, and a nap is little beside that. */
+    /* Nothing waits for us, unless it fails. */
+    [TASK_ON_GPU] = {200e-6, 500e-6},
+    /* Some rank or stream is late, and a nap is little beside that. */
     [TASK_WAITING] = {5e-3, 100e-6},
 };
 
@@ -67,22 +67,38 @@ static void worker_close(worker_t *worker, comm_t *comm)
     comm_drop(comm);
 }
 
-/* A caller whose stream has gone on must find that the task has ended, so it is freed last. */
+static void worker_release(worker_t *worker, task_t *task, tutti_mark_t end)
+{
+    if (task->released)
+        return;
+    task->released  = true;
+    task->comm->end = end;
+    task->comm->released++;
+    pthread_cond_broadcast(&worker->news);
+}
+
+/* A task starts once those before it are released, and they end in order. */
 static task_state_t worker_serve(worker_t *worker, comm_t *comm)
 {
-    task_t *task = STAILQ_FIRST(&comm->tasks);
-    if (!task)
-        return TASK_NONE;
-    pthread_mutex_unlock(&worker->lock);
-    const task_state_t state = task_advance(task);
-    pthread_mutex_lock(&worker->lock);
-    if (state == TASK_ENDED) {
-        STAILQ_REMOVE_HEAD(&comm->tasks, entry);
-        comm->ended++;
-        pthread_cond_broadcast(&worker->news);
+    task_state_t state = TASK_NONE;
+    for (task_t *task = STAILQ_FIRST(&comm->tasks); task; task = STAILQ_NEXT(task, entry)) {
         pthread_mutex_unlock(&worker->lock);
-        task_free(task);
+        state = task_advance(task);
         pthread_mutex_lock(&worker->lock);
+        if (state == TASK_ENDED && task == STAILQ_FIRST(&comm->tasks)) {
+            STAILQ_REMOVE_HEAD(&comm->tasks, entry);
+            worker_release(worker, task, (tutti_mark_t){0});
+            pthread_mutex_unlock(&worker->lock);
+            task_free(task);
+            pthread_mutex_lock(&worker->lock);
+            return state;
+        }
+        if (state == TASK_WAITING || state == TASK_MOVED)
+            return state;
+        if (!task->one_stream || comm->failed)
+            return TASK_WAITING;
+        worker_release(worker, task, comm->last_end);
+        state = TASK_ON_GPU;
     }
     return state;
 }
@@ -129,7 +145,8 @@ static void *worker_run(void *state)
     return NULL;
 }
 
-/* A thread must not go on into the libraries that the exit takes down, nor a stream stay held. */
+/* A thread must not go on into the libraries that the exit takes down. Calls that have returned get
+ * to end, since peers count on them. */
 static void workers_end(void)
 {
     const double deadline = tutti_now() + WORKER_EXIT_SECONDS;
@@ -140,9 +157,11 @@ static void workers_end(void)
     LIST_FOREACH (worker, &workers, entry) {
         pthread_mutex_lock(&worker->lock);
         TAILQ_FOREACH (comm, &worker->comms, entry) {
-            comm_fail_locked(comm, ERROR_USAGE, "the process exits");
+            if (comm->released < comm->queued)
+                comm_fail_locked(comm, ERROR_USAGE, "the process exits");
             comm->closing = comm->error_seen = true;
         }
+        worker_rouse(worker);
         pthread_mutex_unlock(&worker->lock);
     }
     while (!LIST_EMPTY(&workers) && !worker_wait_until(&workers_fewer, &workers_lock, deadline))

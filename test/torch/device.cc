@@ -73,6 +73,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         return named(std::exchange(current, stream.id()));
     }
 
+    /* Overrides in those versions of PyTorch that have it. */
+    void *getStreamNativeHandle(c10::Stream stream) const { return driver_stream(stream.id()); }
+
     bool queryStream(const c10::Stream &stream) const override
     {
         return cuStreamQuery(driver_stream(stream.id())) == CUDA_SUCCESS;
@@ -92,6 +95,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     void block(void *event, const c10::Stream &stream) const override
     {
         enqueue(stream.id(), CU_STREAM_MEM_OP_WAIT_VALUE_64, event);
+    }
+
+    void synchronizeEvent(void *event) const override
+    {
+        while (!queryEvent(event))
+            sched_yield();
     }
 
     bool queryEvent(void *event) const override
@@ -191,6 +200,13 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library)
     library.fallback(torch::CppFunction::makeFromBoxedFunction<on_cpu>());
 }
 
+/* How the backend finds a stream in PyTorch 2.10. */
+extern "C" int32_t aoti_torch_get_current_cuda_stream(int32_t, void **stream)
+{
+    *stream = driver_stream(current);
+    return 0;
+}
+
 /* From here to the release, this thread's work queues on a stream that stands still. */
 extern "C" void hold_stream()
 {
@@ -202,4 +218,10 @@ extern "C" void release_stream()
 {
     current = MAIN;
     __atomic_store_n(&released, 1, __ATOMIC_RELEASE);
+}
+
+extern "C" void wait_for_streams()
+{
+    for (c10::StreamId stream = MAIN; stream < STREAMS; stream++)
+        check(cuStreamSynchronize(driver_stream(stream)));
 }

@@ -46,7 +46,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 @functools.cache
 def double():
     """Adds the device of device.cc to PyTorch, and to the backend's devices."""
-    library = ctypes.CDLL(DOUBLE)
+    library = ctypes.CDLL(DOUBLE, ctypes.RTLD_GLOBAL)
     torch.utils.rename_privateuse1_backend("gpudouble")
     torch._register_device_module("gpudouble", type(sys)("gpudouble"))
     dist.BackendConfig(dist.Backend("tutti"))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import BUILD, ROOT
+from ranks import BUILD, ROOT, needs_gpu
 
 MANUAL = (ROOT / "docs/pytorch.md").read_text()
 UCC = (
@@ -80,6 +80,38 @@ def test_ranks_may_exit_without_destroying_their_group(tmp_path):
     command = "RANK=0 python two.py & RANK=1 python two.py; second=$?; wait $! && exit $second"
     done = run(command, tmp_path, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+NO_WAIT = """
+import os, torch, torch.distributed as dist
+dist.init_process_group(os.environ["BACKEND"])
+dist.all_reduce(tensor := torch.ones(9, device="cuda"))
+torch.cuda._sleep(4_000_000_000 * dist.get_rank())
+dist.all_reduce(tensor)
+assert dist.get_rank() == 0 or not torch.cuda.current_stream().query() and tensor.sum() == 36
+"""
+TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+OUR_NCCL = {"LD_PRELOAD": str(BUILD / "lib/libtutti_nccl.so"), "NCCL_SOCKET_IFNAME": "lo"}
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["tutti", "nccl"])
+def test_a_rank_may_exit_before_the_gpu_has_run_its_call(tmp_path, backend):
+    (tmp_path / "two.py").write_text(NO_WAIT)
+    done = run(f"{TORCHRUN} two.py", tmp_path, BACKEND=backend, **OUR_NCCL)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_pytorchs_nccl_backend_trains_on_our_library(tmp_path, parallel):
+    command = f"{TORCHRUN} {ROOT}/examples/pytorch/train.py --device cuda --parallel {parallel}"
+    losses = {}
+    for backend in "nccl", "gloo":
+        done = run(f"{command} --steps 3 --backend {backend}", tmp_path, **OUR_NCCL)
+        assert done.returncode == 0, done.stderr
+        losses[backend] = [*map(float, re.findall(r"loss (.*)", done.stdout))]
+    assert len(losses["nccl"]) == 3 and losses["nccl"] == pytest.approx(losses["gloo"], rel=1e-3)
 
 
 def test_another_pytorch_is_refused(tmp_path, monkeypatch):

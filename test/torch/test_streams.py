@@ -1,21 +1,23 @@
 """A call on a GPU follows the stream that it was made on, and nothing else."""
 
 import contextlib
+import os
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import CUDA, GPUS, double, on_ranks, place, same, values
+from ranks import CUDA, GPUS, TIMEOUT, double, on_ranks, place, same, values
 
 LENGTH = 300_000
 
 
 @contextlib.contextmanager
-def late_stream(device):
+def late_stream(device, stream=None):
     """What is queued within runs on another stream, and not before the end."""
     if device.type == "cuda":
-        stream = torch.cuda.Stream()
+        stream = stream or torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             torch.cuda._sleep(2_000_000_000)  # About a second.
@@ -24,6 +26,15 @@ def late_stream(device):
         double().hold_stream()
         yield
         double().release_stream()
+
+
+def barrier(group=None):
+    """dist.barrier asks for hooks that the double's device lacks."""
+    (group or dist.group.WORLD).barrier().wait()
+
+
+def settle(device):
+    torch.cuda.synchronize() if device.type == "cuda" else double().wait_for_streams()
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -83,3 +94,91 @@ def test_memory_that_grows_and_is_given_back(rank, size, device):
         assert tensor.eq(3).all()
         del tensor, work
         torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("device", GPUS)
+@on_ranks(2)
+def test_waiting_holds_the_stream_and_not_the_host(rank, size, device):
+    source = place(values(rank, LENGTH), device)
+    tensor, *copies = (place(torch.zeros(LENGTH), device) for _ in range(3))
+    dist.all_reduce(tensor.copy_(source))  # Peers now have it mapped.
+    barrier()
+
+    with late_stream(device):
+        dist.all_reduce(tensor.copy_(source))
+        (work := dist.all_reduce(tensor, async_op=True)).wait()
+        copies[0].copy_(tensor)
+        future = dist.all_reduce(tensor, async_op=True).get_future()
+        future.then(lambda done: copies[1].copy_(done.value()[0])).wait()
+        assert not work.is_completed()
+        with pytest.raises(dist.DistBackendError, match="timed out after 20 ms"):
+            work.wait(timedelta(milliseconds=20))
+    barrier()
+    settle(device)
+    assert work.is_completed()
+    total = sum(values(r, LENGTH) for r in range(size))
+    same(copies, [2 * total, 4 * total])
+
+
+@pytest.mark.parametrize("device", GPUS)
+@on_ranks(2, quiet=False)
+def test_a_failure_after_the_wait_ends_the_group(rank, size, device):
+    group = dist.new_group()
+    dist.all_reduce(tensor := place(torch.ones(LENGTH), device), group=group)
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(milliseconds=300)
+    barrier()
+
+    with late_stream(device) if rank == 1 else contextlib.nullcontext():
+        group.allreduce([tensor], options).wait()
+        time.sleep(0.6)
+        barrier()
+    settle(device)
+    for call in [barrier, barrier] if rank else [dist.destroy_process_group]:
+        with pytest.raises(dist.DistBackendError, match="after its wait had returned: .*rank"):
+            call(group)
+    dist.destroy_process_group(group)
+    same(tensor, torch.full([LENGTH], 2.0))
+
+
+@pytest.mark.parametrize("device", CUDA)
+@on_ranks(2)
+def test_the_allocator_gets_a_tensor_back_at_the_wait(rank, size, device):
+    used = []
+    for late in False, True:
+        with late_stream(device, torch.cuda.current_stream()) if late else contextlib.nullcontext():
+            dist.all_reduce(torch.ones(LENGTH, device=device))
+            used.append(torch.cuda.memory_allocated())
+    assert used == [0, 0] and not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("device", CUDA[:1])
+@pytest.mark.parametrize("faulty", [0, 1])
+@on_ranks(2, quiet=False)
+def test_a_kernels_fault_reaches_every_rank(rank, size, store, device, faulty):
+    dist.init_process_group("tutti", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    tensor = torch.ones(LENGTH, device=device)
+    for fails in False, True:
+        torch.cuda._sleep(400_000_000)
+        torch._assert_async(tensor[0] != (2 if fails and rank == faulty else 0))
+        dist.all_reduce(tensor)
+    began = time.monotonic()
+    with pytest.raises(dist.DistBackendError, match="CUDA_ERROR_ASSERT|rank " + str(faulty)):
+        barrier()
+    assert time.monotonic() < began + 20
+    store.add("done", 1)
+    while store.add("done", 0) < size:
+        time.sleep(0.01)
+    os._exit(0)  # PyTorch cannot free anything after such a fault.
+
+
+@pytest.mark.parametrize("device", CUDA[:1])
+@on_ranks(2, quiet=False)
+def test_graph_capture_is_refused_by_name(rank, size, device):
+    dist.all_reduce(tensor := torch.ones(9, device=device))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tensor.add_(1)
+        with pytest.raises(dist.DistBackendError, match="graph capture"):
+            dist.all_reduce(tensor)
+    dist.all_reduce(tensor)
+    same(tensor, torch.full([9], 4.0))

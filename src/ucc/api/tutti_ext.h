@@ -8,7 +8,7 @@ BEGIN_C_DECLS
 #pragma GCC visibility push(default)
 
 /* Grows with each addition to this header. Nothing in it changes or goes away. */
-#define TUTTI_EXT_VERSION 2
+#define TUTTI_EXT_VERSION 3
 
 /* The library's own TUTTI_EXT_VERSION. UCC lacks the symbol, so dlsym tells the two apart. */
 unsigned tutti_ext_version(void);
@@ -53,6 +53,34 @@ const char *tutti_request_error(ucc_coll_req_h request);
 /* The same for the function that has just returned an error in this thread. As with errno, it is
  * valid until the thread's next call into the library, and means nothing after a success. */
 const char *tutti_last_error(void);
+
+/* ---- Version 3: calls in a CUDA stream's order, for which no stream waits on the host ---- */
+
+/* A point in a stream's work. It is a plain value that any thread may use, for as long as its CUDA
+ * context lives. One that is all zero has been reached. */
+typedef struct tutti_mark {
+    const uint64_t *word;
+    uint64_t        value;
+    void           *owner;
+} tutti_mark_t;
+
+/* These three take a library that is open. The default stream is that of the thread's CUDA context.
+ * Under graph capture, the first two answer UCC_ERR_NOT_SUPPORTED. */
+
+/* Marks the end of the work that the stream has now. */
+ucc_status_t tutti_stream_mark(void *stream, tutti_mark_t *mark);
+/* What the stream gets from now on runs after the mark. */
+ucc_status_t tutti_stream_wait(void *stream, const tutti_mark_t *mark);
+/* UCC_OK once it is reached, UCC_INPROGRESS until then, or an error if a kernel has failed. */
+ucc_status_t tutti_mark_test(const tutti_mark_t *mark);
+
+/* As ucc_collective_post, but the call touches no buffer before the mark is reached. */
+ucc_status_t tutti_collective_post_after(ucc_coll_req_h request, const tutti_mark_t *after);
+
+/* As ucc_collective_test, but it answers UCC_OK as soon as the GPU can finish the call by itself,
+ * and gives the mark of its end. That mark is also reached if the call then fails, which only the
+ * request tells: so progress it to its end, and keep its buffers until then. */
+ucc_status_t tutti_collective_end_mark(ucc_coll_req_h request, tutti_mark_t *mark);
 
 #pragma GCC visibility pop
 END_C_DECLS

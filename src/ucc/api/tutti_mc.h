@@ -2,6 +2,7 @@
 #ifndef TUTTI_MC_H
 #define TUTTI_MC_H
 
+#include <ucc/api/tutti_ext.h>
 #include <ucc/api/tutti_plugin.h>
 
 BEGIN_C_DECLS
@@ -89,8 +90,8 @@ typedef struct tutti_gate tutti_gate_t;
 typedef struct tutti_hold tutti_hold_t;
 
 typedef struct tutti_gpu_ops {
-    /* Opens a queue in the context of `attr`. `done` starts a page of shared memory. `*device` is
-     * equal in all processes that use the same GPU. */
+    /* Opens a queue in the context of `attr`. `done` lies in a page of shared memory. `*device`
+     * is equal in all processes that use the same GPU. */
     ucc_status_t (*queue_open)(const tutti_mem_attr_t *attr, uint64_t *done, tutti_queue_t **queue,
                                uint64_t *device);
     void (*queue_close)(tutti_queue_t *queue);
@@ -118,10 +119,22 @@ typedef struct tutti_gpu_ops {
 
     ucc_status_t (*gate_open)(void *stream, tutti_gate_t **gate);
     void (*gate_close)(tutti_gate_t *gate); /* Once all its holds are released. */
-    /* The stream stops after the work that it has now, until the hold is released. */
-    ucc_status_t (*gate_hold)(tutti_gate_t *gate, tutti_hold_t **hold);
-    bool (*hold_reached)(const tutti_hold_t *hold);
+    /* The stream stops after the work that it has now, at `mark`, until the hold is released. */
+    ucc_status_t (*gate_hold)(tutti_gate_t *gate, tutti_hold_t **hold, tutti_mark_t *mark);
     void (*hold_release)(tutti_hold_t *hold);
+
+    /* As in tutti_ext.h. The core deals with marks that are zero. */
+    ucc_status_t (*stream_mark)(void *stream, tutti_mark_t *mark);
+    ucc_status_t (*stream_wait)(void *stream, const tutti_mark_t *mark);
+    ucc_status_t (*mark_test)(const tutti_mark_t *mark);
+
+    /* Steps that a queue takes in order with its jobs, and that a flush starts too. A word is a
+     * mark's, or lies in the page of `done`. A wait ends when its word has at least that value. */
+    void (*queue_wait)(tutti_queue_t *queue, const uint64_t *word, uint64_t value);
+    void (*queue_write)(tutti_queue_t *queue, uint64_t *word, uint64_t value);
+    void (*queue_mark)(tutti_queue_t *queue, tutti_mark_t *mark);
+    /* The jobs up to the next flush do nothing if the flag is set when the queue gets here. */
+    void (*queue_guard)(tutti_queue_t *queue, const bool *flag);
 } tutti_gpu_ops_t;
 
 /* How a network card can reach a component's memory. */

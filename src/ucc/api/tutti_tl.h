@@ -69,6 +69,10 @@ typedef struct tutti_call {
     /* tutti_now() when the caller came into the library with it, on a team that has seen GPU
      * memory. Else it is 0. */
     double entered;
+    /* Of a call from tutti_collective_post_after, or else NULL. By coll_post it has been reached.
+     */
+    const tutti_mark_t *after;
+    bool                can_pass; /* A transport for messages stands behind the direct TLs. */
 } tutti_call_t;
 
 /* ---- Peers and messages ---- */
@@ -215,12 +219,21 @@ typedef struct tutti_tl {
     ucc_status_t (*check)(void *context);
     /* That has happened to us or to the peer: end its messages that take no detour. */
     void (*peer_divert)(void *context, tutti_peer_t *peer);
+
+    /* For a call with `after`, once every earlier one has ended or got UCC_OK here. It is polled,
+     * before and after coll_post, while it answers UCC_INPROGRESS. UCC_OK says that the GPU will
+     * finish the call by itself, at `end`. After TUTTI_PASS the call waits for coll_post. Whatever
+     * the answer, coll_post or coll_abort follows when the call's turn has come. */
+    ucc_status_t (*coll_ahead)(void *team, const tutti_call_t *call, tutti_mark_t *end);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */
 
 /* A member, as the calling TL sees it. */
 TUTTI_EXPORT tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params, uint32_t rank);
+
+/* Whether a near peer's context still exists. Any thread may ask, at any time. */
+TUTTI_EXPORT bool tutti_peer_alive(const tutti_peer_t *peer);
 
 /* The TL has learnt that a peer is dead or out of reach. */
 TUTTI_EXPORT void tutti_peer_lost(tutti_peer_t *peer, const char *cause);

@@ -224,6 +224,33 @@ TEST(CudaCollective, EachGpuDoesItsShare)
     });
 }
 
+TEST(CudaCollective, SmallCallsTakeTheHostWhileEachKernelCostsASwitch)
+{
+    ONLY_ON_THE_DOUBLE("switch on demand");
+    for (const bool has_host_path : {true, false}) {
+        Job job = traced_job(2);
+        job.env("CUDA_DOUBLE_SWITCHES", "y").env("UCC_TL_CUDA_HOST_UP_TO", "64K");
+        if (!has_host_path)
+            job.env("UCC_TL_SHM_TUNE", "allreduce:0").env("UCC_TL_UCP_TUNE", "allreduce:0");
+        run_on_gpu(job, [=](Rank &rank) {
+            GpuMemory memory;
+            for (const Shape &shape : {small_sum, large_sum}) {
+                Collective sum(shape, rank.world, memory, memory);
+                for (unsigned i = 0; i < 40; i++) {
+                    usleep(300); /* Time for a kernel of the caller's. */
+                    ASSERT_OK(sum.run(rank));
+                }
+                EXPECT_TRUE(sum.correct());
+                const unsigned direct = served_by_gpu(rank);
+                if (has_host_path && shape.count == small_sum.count)
+                    EXPECT_TRUE(direct > 1 && direct < 40) << direct;
+                else
+                    EXPECT_EQ(40, direct);
+            }
+        });
+    }
+}
+
 TEST(CudaCollective, RanksMayBeThreadsOfOneProcess)
 {
     Job job         = gpu_job(3);

@@ -3,7 +3,9 @@
  * Device addresses fault when the CPU touches them. Their bytes lie in a shadow range, in memfds,
  * which other processes map. A thread runs the streams. As on a real GPU, freeing memory, closing a
  * handle and loading a kernel wait for every stream, and the last keeps other threads from starting
- * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs. */
+ * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs. With
+ * CUDA_DOUBLE_SWITCHES, each kernel starts a millisecond late, as if another process had the GPU.
+ */
 #include "double.h"
 
 #include "emulate.h"
@@ -370,6 +372,8 @@ CUresult copy(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstream stream)
 bool run_kernel(const char *name, cuda_work_t work, unsigned jobs)
 {
     const unsigned words = 1U + work.sources + work.targets;
+    if (work.guard && *shadow(work.guard))
+        jobs = 0;
     for (unsigned i = 0; i < jobs * words; i++) {
         if (i % words && !gpu_reaches(work.words[i], work.words[i - i % words]))
             abort();
@@ -903,7 +907,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned jobs, unsigned, 
     if (strncmp(name, "tutti_", strlen("tutti_")) != 0)
         return CUDA_SUCCESS;
     const cuda_work_t work = *static_cast<const cuda_work_t *>(parameters[0]);
-    return enqueue(stream, [=] { return run_kernel(name, work, jobs); });
+    const auto        now  = std::chrono::steady_clock::now;
+    const auto due = now() + std::chrono::milliseconds(getenv("CUDA_DOUBLE_SWITCHES") ? 1 : 0);
+    return enqueue(stream, [=] { return now() >= due && run_kernel(name, work, jobs); });
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-*) */

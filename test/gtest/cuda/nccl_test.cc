@@ -32,7 +32,7 @@ using Ints = std::vector<int>;
 /* In ints: from this size on, a message takes a team of two. */
 constexpr size_t LARGE = 128 << 10;
 
-enum class Mode { Host, Gpu, GpuAsync };
+enum class Mode { Host, Gpu };
 
 Mode mode;
 
@@ -142,7 +142,7 @@ Job nccl_job(unsigned ranks, Mode chosen)
 {
     mode    = chosen;
     Job job = mode == Mode::Host ? Job(ranks) : gpu_job(ranks);
-    job.env("NCCL_SOCKET_IFNAME", "lo").env("TUTTI_NCCL_ASYNC", mode == Mode::GpuAsync ? "1" : "0");
+    job.env("NCCL_SOCKET_IFNAME", "lo");
     return job;
 }
 
@@ -184,11 +184,10 @@ protected:
 
 std::string mode_name(const testing::TestParamInfo<Mode> &info)
 {
-    return std::vector{"Host", "Gpu", "GpuAsync"}[info.index];
+    return info.param == Mode::Host ? "Host" : "Gpu";
 }
 
-INSTANTIATE_TEST_SUITE_P(, CudaNccl, testing::Values(Mode::Host, Mode::Gpu, Mode::GpuAsync),
-                         mode_name);
+INSTANTIATE_TEST_SUITE_P(, CudaNccl, testing::Values(Mode::Host, Mode::Gpu), mode_name);
 
 /* ---- Results ---- */
 
@@ -400,72 +399,85 @@ TEST_P(CudaNccl, RunsAcrossMachines)
 
 /* ---- Streams ---- */
 
-void check_stream_order(Rank &rank, ncclComm_t comm, int me)
+/* Peers then have the array mapped, so that later calls on it can go ahead of their stream. */
+void warm_up(ncclComm_t comm, const Array<> &data)
 {
-    CUstream other;
-    ASSERT_CUDA(cuStreamCreate, &other, CU_STREAM_NON_BLOCKING);
-    const Array input(Ints{20 + me}), data(Ints{0}), output(Ints{0}), beside(Ints{1});
     ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
-    gpu_copy(output, data, sizeof(int));
     synchronize();
-
-    const Obstacle kernel;
-    std::thread    timer([&] {
-        usleep(me ? 50000 : 0);
-        while (mode == Mode::GpuAsync && !rank.word(me)) /* The calls return before it ends. */
-            usleep(100);
-        kernel.end();
-    });
-    gpu_copy(data, input, sizeof(int));
-    ncclGroupStart();
-    ASSERT_NCCL(ncclAllReduce(beside, beside, 1, ncclInt, ncclSum, comm, other));
-    ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
-    ASSERT_NCCL(ncclGroupEnd());
-    for (int i = 0; i < 10; i++)
-        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
-    gpu_copy(output, data, sizeof(int));
-    rank.word(me) = 1;
-    timer.join();
-    EXPECT_EQ(Ints{41 << 10}, output.read());
-    EXPECT_EQ(Ints{2}, beside.read());
 }
 
-TEST(CudaNcclStreams, CallsRunBetweenTheWorkBeforeAndAfterThem)
+/* With held streams, the load would wait for the calls, and they for the load. */
+TEST(CudaNcclStreams, CallsReturnBeforeTheirStreamGetsThereAndAKernelMayBeLoadedThen)
 {
-    for (const Mode chosen : {Mode::Gpu, Mode::GpuAsync})
-        run(nccl_job(2, chosen), check_stream_order);
-}
-
-/* With held streams, the load would wait for the call, and the call for the load's lock. */
-TEST(CudaNcclStreams, AKernelMayBeLoadedRightAfterACall)
-{
-    run(nccl_job(2, Mode::Gpu), [](Rank &, ncclComm_t comm, int) {
-        const Array data(Ints{1});
+    run(nccl_job(2, Mode::Gpu), [](Rank &, ncclComm_t comm, int me) {
+        const Array input(Ints{20 + me}), data(Ints{0}), output(Ints{0});
         buffer_t    scratch = buffer_alloc(BUFFER_CUDA, 4);
-        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
-        synchronize();
-        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        gpu_copy(output, data, sizeof(int));
+        warm_up(comm, data);
+
+        const Obstacle kernel;
+        gpu_copy(data, input, sizeof(int));
+        for (int i = 0; i < 5; i++) {
+            ncclGroupStart();
+            ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+            ASSERT_NCCL(ncclBcast(data, 1, ncclInt, i % 2, comm, stream()));
+            ASSERT_NCCL(ncclGroupEnd());
+            ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        }
+        gpu_copy(output, data, sizeof(int));
+        ASSERT_NCCL(settle(comm));
+        std::thread timer([&] {
+            usleep(me ? 50000 : 0);
+            kernel.end();
+        });
         gpu_rewrite(&scratch);
-        EXPECT_EQ(Ints{4}, data.read());
+        timer.join();
+        EXPECT_EQ(Ints{41 << 9}, output.read());
         buffer_free(&scratch);
+    });
+}
+
+TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
+{
+    run(nccl_job(2, Mode::Gpu), [](Rank &, ncclComm_t comm, int me) {
+        CUstream other;
+        ASSERT_CUDA(cuStreamCreate, &other, CU_STREAM_NON_BLOCKING);
+        const Array input(Ints{20 + me}), data(Ints{0}), beside(Ints{1}), own(Ints{0});
+        gpu_copy(own, data, sizeof(int));
+        warm_up(comm, data);
+
+        const Obstacle kernel;
+        std::thread    timer([&] {
+            usleep(me ? 50000 : 0);
+            kernel.end();
+        });
+        gpu_copy(data, input, sizeof(int));
+        gpu_copy(own, input, sizeof(int));
+        ncclGroupStart();
+        ASSERT_NCCL(ncclSend(beside, 1, ncclInt, me, comm, other));
+        ASSERT_NCCL(ncclRecv(own, 1, ncclInt, me, comm, stream()));
+        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        ASSERT_NCCL(ncclGroupEnd());
+        timer.join();
+        EXPECT_EQ(Ints{41}, data.read());
+        EXPECT_EQ(Ints{1}, own.read());
     });
 }
 
 TEST(CudaNcclStreams, GraphCaptureIsRefusedAndTheCommunicatorStays)
 {
-    for (const Mode chosen : {Mode::Gpu, Mode::GpuAsync})
-        run(noisy(nccl_job(1, chosen)), [](Rank &, ncclComm_t comm, int) {
-            void   *data;
-            CUgraph graph;
-            ASSERT_NCCL(ncclMemAlloc(&data, 4));
-            expect_member(comm, 0, 1);
-            ASSERT_CUDA(cuStreamBeginCapture, stream(), CU_STREAM_CAPTURE_MODE_GLOBAL);
-            EXPECT_REFUSAL(ncclInvalidUsage, ncclBcast(data, 1, ncclInt, 0, comm, stream()),
-                           "graph capture");
-            ASSERT_CUDA(cuStreamEndCapture, stream(), &graph);
-            expect_member(comm, 0, 1);
-            ASSERT_NCCL(ncclMemFree(data));
-        });
+    run(noisy(nccl_job(1, Mode::Gpu)), [](Rank &, ncclComm_t comm, int) {
+        void   *data;
+        CUgraph graph;
+        ASSERT_NCCL(ncclMemAlloc(&data, 4));
+        expect_member(comm, 0, 1);
+        ASSERT_CUDA(cuStreamBeginCapture, stream(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+        EXPECT_REFUSAL(ncclInvalidUsage, ncclBcast(data, 1, ncclInt, 0, comm, stream()),
+                       "graph capture");
+        ASSERT_CUDA(cuStreamEndCapture, stream(), &graph);
+        expect_member(comm, 0, 1);
+        ASSERT_NCCL(ncclMemFree(data));
+    });
 }
 
 TEST(CudaNcclStreams, EachRankOfAThreadWorksOnItsOwnGpu)
@@ -532,7 +544,7 @@ TEST_P(CudaNccl, AnAbortFreesTheRankAndFailsThoseThatWaitForIt)
             ncclGroupStart();
             ASSERT_NCCL(ncclRecv(data, LARGE, ncclInt, 2, comm, stream()));
             rank.word(0) = 1;
-            EXPECT_EQ(mode == Mode::GpuAsync ? ncclSuccess : ncclInvalidUsage, ncclGroupEnd());
+            EXPECT_EQ(ncclInvalidUsage, ncclGroupEnd());
             synchronize();
             watchdog.join();
             comm = nullptr;
@@ -565,33 +577,48 @@ TEST_P(CudaNccl, RanksThatDisagreeFailInsteadOfHanging)
     });
 }
 
-TEST(CudaNcclStreams, DestroyReportsAFailureThatNobodyAskedFor)
+TEST(CudaNcclStreams, AnAbortFailsAPeersQueuedCallWhichDestroyThenReports)
 {
-    run(noisy(nccl_job(2, Mode::GpuAsync)), [](Rank &, ncclComm_t &comm, int me) {
-        const Array data(Ints{1, 2});
-        /* This loads the kernels. Nothing is freed, or a mapping's end would await the obstacle. */
-        ASSERT_NCCL(ncclAllReduce(data, data, 2, ncclInt, ncclSum, comm, stream()));
-        synchronize();
+    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
+        const Array data(Ints{1});
+        warm_up(comm, data);
         const Obstacle kernel;
-        ASSERT_NCCL(ncclAllReduce(data, data, 1 + me, ncclInt, ncclSum, comm, stream()));
-        kernel.end();
+        for (int i = 0; i < 3; i++)
+            ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        rank.meet();
+        std::thread timer([&] { /* An abort frees GPU memory, and so waits for its own streams. */
+                                while (me == 1 && !rank.word(0))
+                                    usleep(100);
+                                kernel.end();
+        });
+        if (me == 1) {
+            ASSERT_NCCL(ncclCommAbort(std::exchange(comm, nullptr)));
+        }
         synchronize();
-        EXPECT_NE(ncclSuccess, ncclCommDestroy(std::exchange(comm, nullptr)));
+        rank.word(0) = 1;
+        timer.join();
+        EXPECT_EQ(me ? ncclSuccess : ncclRemoteError,
+                  ncclCommDestroy(std::exchange(comm, nullptr)));
+        EXPECT_EQ(Ints{2}, data.read());
     });
 }
 
-TEST(CudaNcclStreams, AProcessMayExitWhileACallHoldsItsStream)
+TEST(CudaNcclStreams, AProcessMayExitAsSoonAsItsCallHasReturned)
 {
-    run(noisy(nccl_job(2, Mode::GpuAsync)), [](Rank &rank, ncclComm_t &comm, int me) {
-        void *data;
-        ASSERT_NCCL(ncclMemAlloc(&data, 4));
-        if (me == 0) {
-            ASSERT_NCCL(ncclRecv(data, 1, ncclInt, 1, comm, stream()));
+    run(nccl_job(2, Mode::Gpu), [](Rank &rank, ncclComm_t &comm, int me) {
+        static const Array<> &data = *new Array(Ints{1});
+        warm_up(comm, data);
+        const Obstacle kernel;
+        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        rank.meet();
+        usleep(me ? 200000 : 0);
+        kernel.end();
+        if (me == 1) {
+            EXPECT_EQ(Ints{4}, data.read());
+        } else {
             static ncclComm_t volatile kept;
             kept = std::exchange(comm, kept); /* For the leak check. */
         }
-        while (me == 1 && !rank.gone(0))
-            usleep(1000);
     });
 }
 

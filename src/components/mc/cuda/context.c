@@ -57,7 +57,9 @@ static ucc_status_t context_add(CUcontext handle, cuda_context_t **added)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a CUDA context's record");
     context->handle                  = handle;
     const CUstreamCaptureMode mode   = cuda_context_enter(context);
-    const ucc_status_t        status = CUDA_CALL(cuMemAlloc, &context->anchor, 1);
+    ucc_status_t              status = cuda_context_stream(&context->copy_stream);
+    if (status == UCC_OK && (status = CUDA_CALL(cuMemAlloc, &context->anchor, 1)) != UCC_OK)
+        cuda_driver.cuStreamDestroy(context->copy_stream);
     cuda_context_leave(mode);
     if (status != UCC_OK) {
         free(context);
@@ -67,7 +69,9 @@ static ucc_status_t context_add(CUcontext handle, cuda_context_t **added)
     context->anchor_id             = anchor.id;
     context->device                = anchor.device;
     pthread_mutex_init(&context->copy_lock, NULL);
+    pthread_mutex_init(&context->words_lock, NULL);
     pthread_mutex_init(&context->lock, NULL);
+    TAILQ_INIT(&context->words);
     SLIST_INSERT_HEAD(&context_list, context, entry);
     *added = context;
     return UCC_OK;

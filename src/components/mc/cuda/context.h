@@ -21,9 +21,13 @@ typedef struct cuda_context {
     uint64_t    anchor_id;
     SLIST_ENTRY(cuda_context) entry;
 
-    pthread_mutex_t copy_lock; /* Guards the next two. */
     CUstream        copy_stream;
+    pthread_mutex_t copy_lock; /* Guards work on that stream, and this: */
     char           *bounce;
+
+    pthread_mutex_t words_lock; /* Of marks. The one that was used last comes last. */
+    TAILQ_HEAD(, cuda_word) words;
+    _Atomic double sound_until; /* Until then, nobody asks again whether a kernel has failed. */
 
     pthread_mutex_t lock; /* Guards the rest. */
     CUmodule        module;

@@ -96,9 +96,8 @@ static bool copy_is_device(cuda_kind_t kind)
 static ucc_status_t copy_in_context(cuda_context_t *context, void *dst, cuda_kind_t dst_kind,
                                     const void *src, cuda_kind_t src_kind, size_t bytes)
 {
-    ucc_status_t status =
-        context->copy_stream ? UCC_OK : cuda_context_stream(&context->copy_stream);
-    if (status == UCC_OK && !context->bounce)
+    ucc_status_t status = UCC_OK;
+    if (!context->bounce)
         status = CUDA_CALL(cuMemHostAlloc, (void **)&context->bounce, 2 * COPY_HALF, 0);
     if (status != UCC_OK)
         return status;
@@ -130,7 +129,7 @@ ucc_status_t cuda_copy(void *dst, const void *src, size_t bytes, unsigned flags)
     pthread_mutex_lock(&context->copy_lock);
     const CUstreamCaptureMode mode = cuda_context_enter(context);
     status                         = copy_in_context(context, dst, to.kind, src, from.kind, bytes);
-    if (status != UCC_OK && context->copy_stream) /* Nothing may be written after we return. */
+    if (status != UCC_OK) /* Nothing may be written after we return. */
         cuda_driver.cuStreamSynchronize(context->copy_stream);
     cuda_context_leave(mode);
     pthread_mutex_unlock(&context->copy_lock);

@@ -112,8 +112,14 @@ static const tutti_gpu_ops_t cuda_gpu_ops = {
     .gate_open     = cuda_gate_open,
     .gate_close    = cuda_gate_close,
     .gate_hold     = cuda_gate_hold,
-    .hold_reached  = cuda_hold_reached,
     .hold_release  = cuda_hold_release,
+    .stream_mark   = cuda_stream_mark,
+    .stream_wait   = cuda_stream_wait,
+    .mark_test     = cuda_mark_test,
+    .queue_wait    = cuda_queue_wait,
+    .queue_write   = cuda_queue_write,
+    .queue_mark    = cuda_queue_mark,
+    .queue_guard   = cuda_queue_guard,
 };
 
 TUTTI_EXPORT const tutti_mc_t tutti_plugin = {

@@ -1,6 +1,5 @@
 /* Holds a caller's stream back: it writes a pinned word when it gets there, and waits on another.
- *
- * Neither step runs on the multiprocessors, so neither makes a shared GPU switch process. */
+ */
 #include "components/mc/cuda/gpu.h"
 
 #include <stdlib.h>
@@ -56,7 +55,7 @@ void cuda_gate_close(tutti_gate_t *gate)
     free(gate);
 }
 
-bool cuda_hold_reached(const tutti_hold_t *hold)
+static bool gate_hold_reached(const tutti_hold_t *hold)
 {
     return __atomic_load_n(&hold->reached, __ATOMIC_ACQUIRE) == hold->turn;
 }
@@ -65,7 +64,7 @@ bool cuda_hold_reached(const tutti_hold_t *hold)
 static tutti_hold_t *gate_spare_hold(cuda_context_t *context)
 {
     tutti_hold_t *hold = SLIST_FIRST(&context->spare_holds);
-    while (hold && !cuda_hold_reached(hold))
+    while (hold && !gate_hold_reached(hold))
         hold = SLIST_NEXT(hold, entry);
     if (hold)
         return hold;
@@ -81,14 +80,9 @@ static tutti_hold_t *gate_spare_hold(cuda_context_t *context)
 
 static ucc_status_t gate_check(const tutti_gate_t *gate)
 {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, gate->stream, &capture);
+    const ucc_status_t status = cuda_refuse_capture(gate->stream);
     if (status != UCC_OK)
         return status;
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
-        return tutti_fail(UCC_ERR_NOT_SUPPORTED,
-                          "a triggered post is refused under CUDA graph capture, since a replay "
-                          "would not run the collective");
     /* A held stream blocks its hardware queue, and the collective itself needs one more. */
     if (!gate->holds && gate->context->held_streams + 2 > gate->connections)
         return tutti_fail(UCC_ERR_NO_RESOURCE,
@@ -105,14 +99,8 @@ static ucc_status_t gate_enqueue(tutti_gate_t *gate, tutti_hold_t **taken)
     if (!hold)
         return UCC_ERR_NO_MEMORY;
     CUstreamBatchMemOpParams steps[] = {
-        {.writeValue = {.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64,
-                        .address   = (CUdeviceptr)&hold->reached,
-                        .value64   = hold->turn + 1}},
-        {.waitValue = {.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64,
-                       .address   = (CUdeviceptr)&hold->released,
-                       .value64   = hold->turn + 1,
-                       .flags     = CU_STREAM_WAIT_VALUE_GEQ}},
-    };
+        cuda_step_write((CUdeviceptr)&hold->reached, hold->turn + 1),
+        cuda_step_wait((CUdeviceptr)&hold->released, hold->turn + 1)};
     const ucc_status_t status = CUDA_CALL(cuStreamBatchMemOp, gate->stream, 2, steps, 0);
     if (status != UCC_OK)
         return status;
@@ -124,7 +112,7 @@ static ucc_status_t gate_enqueue(tutti_gate_t *gate, tutti_hold_t **taken)
     return UCC_OK;
 }
 
-ucc_status_t cuda_gate_hold(tutti_gate_t *gate, tutti_hold_t **taken)
+ucc_status_t cuda_gate_hold(tutti_gate_t *gate, tutti_hold_t **taken, tutti_mark_t *mark)
 {
     cuda_context_t *context = gate->context;
     if (!cuda_context_alive(context))
@@ -132,8 +120,8 @@ ucc_status_t cuda_gate_hold(tutti_gate_t *gate, tutti_hold_t **taken)
     pthread_mutex_lock(&context->lock);
     const CUstreamCaptureMode mode   = cuda_context_enter(context);
     ucc_status_t              status = gate_check(gate);
-    if (status == UCC_OK)
-        status = gate_enqueue(gate, taken);
+    if (status == UCC_OK && (status = gate_enqueue(gate, taken)) == UCC_OK)
+        *mark = (tutti_mark_t){&(*taken)->reached, (*taken)->turn, context};
     cuda_context_leave(mode);
     pthread_mutex_unlock(&context->lock);
     return status;

@@ -4,18 +4,42 @@
 
 #include "components/mc/cuda/memory.h"
 
+#define CUDA_QUEUE_STEPS 16
+
 struct tutti_queue {
     cuda_context_t *context;
     CUstream        stream;
-    CUdeviceptr     counter; /* See cuda_work_t. */
-    uint64_t       *done;    /* Our own mapping of the caller's page. */
-    CUdeviceptr     done_on_device;
+    CUdeviceptr     counter; /* See cuda_work_t. Its `guard` lies after this. */
+    uint64_t       *done;
+    void           *page; /* Our own mapping of the page of `done`. */
+    CUdeviceptr     page_on_device;
     uint64_t        ticket;
     ucc_status_t    status; /* The first error since the last flush. */
-    bool            open;   /* More jobs may join `launch`. */
-    tutti_job_t     shape;  /* Of the jobs in `launch`. */
-    cuda_launch_t   launch;
+    bool            guarded;
+
+    /* What has yet to go to the driver: a launch, or else steps. */
+    bool                     open;  /* More jobs may join `launch`. */
+    tutti_job_t              shape; /* Of the jobs in `launch`. */
+    cuda_launch_t            launch;
+    unsigned                 n_steps;
+    CUstreamBatchMemOpParams steps[CUDA_QUEUE_STEPS];
 };
+
+/* Neither step runs on the multiprocessors, so neither makes a shared GPU switch process. */
+static inline CUstreamBatchMemOpParams cuda_step_write(CUdeviceptr word, uint64_t value)
+{
+    return (CUstreamBatchMemOpParams){.writeValue = {.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64,
+                                                     .address   = word,
+                                                     .value64   = value}};
+}
+
+static inline CUstreamBatchMemOpParams cuda_step_wait(CUdeviceptr word, uint64_t value)
+{
+    return (CUstreamBatchMemOpParams){.waitValue = {.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64,
+                                                    .address   = word,
+                                                    .value64   = value,
+                                                    .flags     = CU_STREAM_WAIT_VALUE_GEQ}};
+}
 
 ucc_status_t cuda_queue_open(const tutti_mem_attr_t *attr, uint64_t *done, tutti_queue_t **opened,
                              uint64_t *device);
@@ -27,6 +51,10 @@ void         cuda_queue_add(tutti_queue_t *queue, const tutti_job_t *job);
 void         cuda_queue_fence(tutti_queue_t *queue);
 ucc_status_t cuda_queue_flush(tutti_queue_t *queue, uint64_t *ticket);
 ucc_status_t cuda_queue_check(tutti_queue_t *queue);
+void         cuda_queue_wait(tutti_queue_t *queue, const uint64_t *word, uint64_t value);
+void         cuda_queue_write(tutti_queue_t *queue, uint64_t *word, uint64_t value);
+void         cuda_queue_mark(tutti_queue_t *queue, tutti_mark_t *mark);
+void         cuda_queue_guard(tutti_queue_t *queue, const bool *flag);
 
 ucc_status_t cuda_share(tutti_queue_t *queue, const tutti_mem_attr_t *range, size_t offset,
                         tutti_piece_t *piece);
@@ -35,8 +63,16 @@ void         cuda_unmap(tutti_queue_t *queue, tutti_mapping_t *mapping);
 
 ucc_status_t cuda_gate_open(void *stream, tutti_gate_t **opened);
 void         cuda_gate_close(tutti_gate_t *gate);
-ucc_status_t cuda_gate_hold(tutti_gate_t *gate, tutti_hold_t **taken);
-bool         cuda_hold_reached(const tutti_hold_t *hold);
+ucc_status_t cuda_gate_hold(tutti_gate_t *gate, tutti_hold_t **taken, tutti_mark_t *mark);
 void         cuda_hold_release(tutti_hold_t *hold);
+
+ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark);
+ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark);
+ucc_status_t cuda_mark_test(const tutti_mark_t *mark);
+
+/* These two are no entries. The first is called inside the context, and a stream must then write
+ * the mark. */
+ucc_status_t cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark);
+ucc_status_t cuda_refuse_capture(CUstream stream);
 
 #endif

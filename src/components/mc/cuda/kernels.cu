@@ -32,8 +32,9 @@ struct Job {
         sources                = words + 1;
         targets                = sources + work.sources;
         skew                   = split ? 0 : words[ranges] % CUDA_LINE_BYTES;
-        end                    = skew + words[0];
-        aligned                = !split && !work.mixed;
+        end     = work.guard && __ldg(reinterpret_cast<const uint8_t *>(work.guard)) ? 0
+                                                                                     : skew + words[0];
+        aligned = !split && !work.mixed;
     }
 
     __device__ static uint64_t first()

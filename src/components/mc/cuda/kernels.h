@@ -25,7 +25,7 @@ BEGIN_C_DECLS
 #define CUDA_LINE_BYTES    128 /* What a block's first chunk is aligned to. */
 
 /* A job takes 1 + sources + targets words. */
-#define CUDA_WORK_WORDS 252
+#define CUDA_WORK_WORDS 251
 
 /* Every kernel's one parameter. Addresses are the device's. */
 typedef struct cuda_work {
@@ -33,6 +33,7 @@ typedef struct cuda_work {
      * whole system. That takes `counter`: a zeroed uint32_t in device memory, which no other launch
      * uses meanwhile, and which is left zeroed. */
     uint64_t done, done_value, counter;
+    uint64_t guard;   /* Unless it is 0, the jobs are skipped if the byte there is not 0. */
     uint32_t divisor; /* For AVG. */
     uint8_t  sources, targets;
     bool     mixed;                  /* Some job's ranges differ in their alignment. */

@@ -14,6 +14,23 @@ static size_t queue_page_bytes(void)
     return (size_t)sysconf(_SC_PAGESIZE);
 }
 
+static uintptr_t queue_callers_page(const tutti_queue_t *queue)
+{
+    return (uintptr_t)queue->done & -queue_page_bytes();
+}
+
+/* A mark's word has one address everywhere. */
+static CUdeviceptr queue_on_device(const tutti_queue_t *queue, const void *word)
+{
+    const uintptr_t offset = (uintptr_t)word - queue_callers_page(queue);
+    return offset < queue_page_bytes() ? queue->page_on_device + offset : (CUdeviceptr)word;
+}
+
+static CUdeviceptr queue_guard_byte(const tutti_queue_t *queue)
+{
+    return queue->counter + sizeof(uint32_t);
+}
+
 static void queue_release_page(CUdeviceptr page, bool alive)
 {
     if (alive)
@@ -22,9 +39,10 @@ static void queue_release_page(CUdeviceptr page, bool alive)
 }
 
 /* We register a second mapping of the page, since its release may come after the caller's. */
-static ucc_status_t queue_register(tutti_queue_t *queue, uint64_t *done)
+static ucc_status_t queue_register(tutti_queue_t *queue)
 {
-    void *page = mremap(done, 0, queue_page_bytes(), MREMAP_MAYMOVE);
+    void *page =
+        mremap(cuda_pointer(queue_callers_page(queue)), 0, queue_page_bytes(), MREMAP_MAYMOVE);
     if (page == MAP_FAILED)
         return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot map a shared page for the GPU: %m");
     const ucc_status_t status =
@@ -33,25 +51,25 @@ static ucc_status_t queue_register(tutti_queue_t *queue, uint64_t *done)
         munmap(page, queue_page_bytes());
         return status;
     }
-    queue->done   = page;
-    queue->ticket = *done;
-    return CUDA_CALL(cuMemHostGetDevicePointer, &queue->done_on_device, page, 0);
+    queue->page   = page;
+    queue->ticket = *queue->done;
+    return CUDA_CALL(cuMemHostGetDevicePointer, &queue->page_on_device, page, 0);
 }
 
-static ucc_status_t queue_set_up(tutti_queue_t *queue, uint64_t *done, uint64_t *device)
+static ucc_status_t queue_set_up(tutti_queue_t *queue, uint64_t *device)
 {
     CUuuid       uuid;
     uint64_t     halves[2];
     ucc_status_t status;
     if ((status = cuda_context_load(queue->context)) != UCC_OK ||
         (status = cuda_context_stream(&queue->stream)) != UCC_OK ||
-        (status = CUDA_CALL(cuMemAlloc, &queue->counter, sizeof(uint32_t))) != UCC_OK ||
+        (status = CUDA_CALL(cuMemAlloc, &queue->counter, 2 * sizeof(uint32_t))) != UCC_OK ||
         (status = CUDA_CALL(cuMemsetD32Async, queue->counter, 0, 1, queue->stream)) != UCC_OK ||
         (status = CUDA_CALL(cuDeviceGetUuid, &uuid, queue->context->device)) != UCC_OK)
         return status;
     memcpy(halves, uuid.bytes, sizeof(halves));
     *device = halves[0] ^ halves[1];
-    return queue_register(queue, done);
+    return queue_register(queue);
 }
 
 ucc_status_t cuda_queue_open(const tutti_mem_attr_t *attr, uint64_t *done, tutti_queue_t **opened,
@@ -65,8 +83,9 @@ ucc_status_t cuda_queue_open(const tutti_mem_attr_t *attr, uint64_t *done, tutti
     if (!queue)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a GPU queue");
     queue->context                 = context;
+    queue->done                    = done;
     const CUstreamCaptureMode mode = cuda_context_enter(context);
-    status                         = queue_set_up(queue, done, device);
+    status                         = queue_set_up(queue, device);
     cuda_context_leave(mode);
     if (status == UCC_OK)
         *opened = queue;
@@ -81,8 +100,8 @@ void cuda_queue_close(tutti_queue_t *queue)
         cuda_driver.cuStreamDestroy(queue->stream);
     if (queue->counter)
         cuda_context_release(queue->context, cuda_release_memory, queue->counter);
-    if (queue->done)
-        cuda_context_release(queue->context, queue_release_page, (CUdeviceptr)queue->done);
+    if (queue->page)
+        cuda_context_release(queue->context, queue_release_page, (CUdeviceptr)queue->page);
     free(queue);
 }
 
@@ -105,9 +124,7 @@ ucc_status_t cuda_queue_alloc(tutti_queue_t *queue, size_t bytes, void **address
 static ucc_status_t queue_start_plain_copy(const tutti_queue_t *queue)
 {
     const cuda_work_t       *work   = &queue->launch.work;
-    CUstreamBatchMemOpParams signal = {.writeValue = {.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64,
-                                                      .address   = work->done,
-                                                      .value64   = work->done_value}};
+    CUstreamBatchMemOpParams signal = cuda_step_write(work->done, work->done_value);
     const ucc_status_t       status =
         CUDA_CALL(cuMemcpyAsync, work->words[2], work->words[1], work->words[0], queue->stream);
     return status == UCC_OK && work->done
@@ -119,8 +136,11 @@ static ucc_status_t queue_start(tutti_queue_t *queue)
 {
     cuda_launch_t *launch       = &queue->launch;
     void          *parameters[] = {&launch->work};
+    if (queue->n_steps)
+        return CUDA_CALL(cuStreamBatchMemOp, queue->stream, queue->n_steps, queue->steps, 0);
+    launch->work.guard = queue->guarded ? queue_guard_byte(queue) : 0;
     if (launch->kernel == CUDA_KERNEL_COPY && launch->jobs == 1 && launch->work.targets == 1 &&
-        !launch->work.mixed && launch->work.words[0] > QUEUE_PLAIN_COPY)
+        !queue->guarded && !launch->work.mixed && launch->work.words[0] > QUEUE_PLAIN_COPY)
         return queue_start_plain_copy(queue);
     return CUDA_CALL(cuLaunchKernel, queue->context->kernels[launch->kernel], launch->blocks,
                      launch->jobs, 1, CUDA_BLOCK_THREADS, 1, 1, 0, queue->stream, parameters, NULL);
@@ -128,12 +148,13 @@ static ucc_status_t queue_start(tutti_queue_t *queue)
 
 static void queue_launch(tutti_queue_t *queue)
 {
-    if (queue->launch.jobs && queue->status == UCC_OK) {
+    if ((queue->launch.jobs || queue->n_steps) && queue->status == UCC_OK) {
         const CUstreamCaptureMode mode = cuda_context_enter(queue->context);
         queue->status                  = queue_start(queue);
         cuda_context_leave(mode);
     }
-    queue->launch.jobs = 0;
+    queue->launch.jobs = queue->n_steps = 0;
+    queue->open                         = false;
 }
 
 static bool queue_same_shape(const tutti_job_t *a, const tutti_job_t *b)
@@ -168,11 +189,48 @@ void cuda_queue_fence(tutti_queue_t *queue)
     queue->open = false;
 }
 
+static void queue_add_step(tutti_queue_t *queue, CUstreamBatchMemOpParams step)
+{
+    if (queue->launch.jobs || queue->n_steps == CUDA_QUEUE_STEPS)
+        queue_launch(queue);
+    queue->open                    = false;
+    queue->steps[queue->n_steps++] = step;
+}
+
+void cuda_queue_wait(tutti_queue_t *queue, const uint64_t *word, uint64_t value)
+{
+    queue_add_step(queue, cuda_step_wait(queue_on_device(queue, word), value));
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the GPU writes through it */
+void cuda_queue_write(tutti_queue_t *queue, uint64_t *word, uint64_t value)
+{
+    queue_add_step(queue, cuda_step_write(queue_on_device(queue, word), value));
+}
+
+void cuda_queue_mark(tutti_queue_t *queue, tutti_mark_t *mark)
+{
+    const CUstreamCaptureMode mode = cuda_context_enter(queue->context);
+    if (queue->status == UCC_OK && (queue->status = cuda_mark_take(queue->context, mark)) == UCC_OK)
+        queue_add_step(queue, cuda_step_write((CUdeviceptr)mark->word, mark->value));
+    cuda_context_leave(mode);
+}
+
+/* The flag is copied to the GPU once, so that all blocks agree and none reads across the bus. */
+void cuda_queue_guard(tutti_queue_t *queue, const bool *flag)
+{
+    const uint64_t source = queue_on_device(queue, flag), target = queue_guard_byte(queue);
+    cuda_queue_add(queue, &(tutti_job_t){TUTTI_JOB_COPY, .n_sources = 1, .n_targets = 1,
+                                         .sources = &source, .targets = &target, .bytes = 1});
+    queue_launch(queue);
+    queue->guarded = true;
+}
+
 ucc_status_t cuda_queue_flush(tutti_queue_t *queue, uint64_t *ticket)
 {
     cuda_work_t *work    = &queue->launch.work;
     const bool   pending = queue->launch.jobs;
-    work->done           = queue->done_on_device;
+    work->done           = queue_on_device(queue, queue->done);
     work->done_value     = queue->ticket + 1;
     work->counter        = queue->counter;
     queue_launch(queue);
@@ -182,9 +240,9 @@ ucc_status_t cuda_queue_flush(tutti_queue_t *queue, uint64_t *ticket)
         cuda_driver.cuStreamSynchronize(queue->stream);
     else if (pending)
         queue->ticket++;
-    queue->status = UCC_OK;
-    queue->open   = false;
-    *ticket       = queue->ticket;
+    queue->status  = UCC_OK;
+    queue->guarded = false;
+    *ticket        = queue->ticket;
     return status;
 }
 

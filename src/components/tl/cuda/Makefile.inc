@@ -7,10 +7,11 @@ lib_ucc_libucc_tl_cuda_so_SOURCES = \
 	src/components/tl/cuda/flow.c \
 	src/components/tl/cuda/flow.h \
 	src/components/tl/cuda/handover.c \
+	src/components/tl/cuda/lane.c \
 	src/components/tl/cuda/ranges.c \
 	src/components/tl/cuda/staged.c \
 	src/components/tl/cuda/team.c \
 	src/components/tl/cuda/team.h
-lib_ucc_libucc_tl_cuda_so_LDADD   = $(LIBUCC)
+lib_ucc_libucc_tl_cuda_so_LDADD   = $(LIBUCC) -lm
 lib_ucc_libucc_tl_cuda_so_LDFLAGS = $(LINK_PLUGIN)
 endif

@@ -4,12 +4,10 @@
  * processes. On several, the first rank of each does that GPU's share.
  *
  * Nobody touches a peer's buffer before the call is claimed, and a rank that gives up can instead
- * withdraw it. The board's `claim` holds the call's number, and below it the worker, CUDA_EVERYONE
- * or DIRECT_WITHDRAWN. */
+ * withdraw it. The board's `claim` holds the call's number, and below it who has claimed it. */
 #include "components/tl/cuda/flow.h"
 
-#define DIRECT_WITHDRAWN 254U
-#define DIRECT_STEP      1
+#define DIRECT_STEP 1
 
 /* If the chosen rank does not poll for this long, any other may do the work. */
 #define DIRECT_PATIENCE 100e-6
@@ -20,41 +18,27 @@
 
 #define DIRECT_SLICE_ALIGNMENT 256
 
-/* Returns whether the claim is ours. */
-static bool direct_claim(const cuda_team_t *team, uint32_t who)
+uint32_t cuda_claim(const cuda_team_t *team, uint32_t who)
 {
     uint64_t claim = cuda_load(&team->board->claim);
     while (claim >> 8 < team->seq)
         if (__atomic_compare_exchange_n(&team->board->claim, &claim, team->seq << 8 | who, false,
                                         __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
-            return true;
-    return false;
-}
-
-static uint64_t direct_device(const cuda_team_t *team, uint32_t rank)
-{
-    return cuda_seat(team, rank)->record.device;
+            return who;
+    return (uint8_t)claim;
 }
 
 static bool direct_on_our_gpu(const cuda_team_t *team, uint32_t rank)
 {
-    return direct_device(team, rank) == team->record.device;
-}
-
-static bool direct_first_on_its_gpu(const cuda_team_t *team, uint32_t rank)
-{
-    for (uint32_t other = 0; other < rank; other++)
-        if (direct_device(team, other) == direct_device(team, rank))
-            return false;
-    return true;
+    return cuda_seat(team, rank)->record.device == team->record.device;
 }
 
 /* An allreduce is cut into one slice for each GPU. Returns where ours starts. */
 static size_t direct_slice(const cuda_team_t *team, size_t *bytes)
 {
     size_t gpus = 1, before = 0; /* Ours, and those of the others. */
-    for (uint32_t rank = 0; rank < team->size && !team->direct.one_gpu; rank++) {
-        if (rank != team->rank && direct_first_on_its_gpu(team, rank)) {
+    for (uint32_t rank = 0; rank < team->size && !team->one_gpu; rank++) {
+        if (rank != team->rank && cuda_first_on_its_gpu(team, rank)) {
             gpus++;
             before += rank < team->rank;
         }
@@ -66,7 +50,8 @@ static size_t direct_slice(const cuda_team_t *team, size_t *bytes)
 }
 
 /* Any other flow is pulled by the GPUs that it goes to. */
-static void direct_add_flow(cuda_team_t *team, const tutti_call_t *call, const cuda_flow_t *flow)
+static size_t direct_add_flow(const cuda_team_t *team, const tutti_call_t *call,
+                              const cuda_flow_t *flow, tutti_queue_t *queue)
 {
     uint64_t     sources[CUDA_MAX_RANKS], targets[CUDA_MAX_RANKS];
     const bool   reduces = flow->from == CUDA_EVERYONE;
@@ -90,24 +75,31 @@ static void direct_add_flow(cuda_team_t *team, const tutti_call_t *call, const c
         job.n_targets += rank != flow->from || targets[job.n_targets] != sources[0];
     }
     if (job.n_targets == 0 || (team->swaps && flow->from > flow->to))
-        return;
+        return 0;
     if (team->swaps) {
         sources[1] = targets[0];
         job = (tutti_job_t){TUTTI_JOB_SWAP, .n_sources = 2, .sources = sources, .bytes = job.bytes};
     }
-    team->direct.traffic += job.bytes * (team->swaps ? 4 : job.n_sources + job.n_targets);
-    team->context->gpu->queue_add(team->context->queue, &job);
+    team->context->gpu->queue_add(queue, &job);
+    return job.bytes * (team->swaps ? 4 : job.n_sources + job.n_targets);
+}
+
+size_t cuda_direct_add_share(const cuda_team_t *team, const tutti_call_t *call,
+                             tutti_queue_t *queue)
+{
+    size_t traffic = 0;
+    for (uint32_t i = 0, count = cuda_flow_count(call); i < count; i++) {
+        const cuda_flow_t flow = cuda_flow(team, call, i);
+        if (flow.bytes)
+            traffic += direct_add_flow(team, call, &flow, queue);
+    }
+    return traffic;
 }
 
 static ucc_status_t direct_launch(cuda_team_t *team, const tutti_call_t *call)
 {
-    if (team->direct.one_gpu || direct_first_on_its_gpu(team, team->rank)) {
-        for (uint32_t i = 0, count = cuda_flow_count(call); i < count; i++) {
-            const cuda_flow_t flow = cuda_flow(team, call, i);
-            if (flow.bytes)
-                direct_add_flow(team, call, &flow);
-        }
-    }
+    if (team->one_gpu || cuda_first_on_its_gpu(team, team->rank))
+        team->direct.traffic = cuda_direct_add_share(team, call, team->context->queue);
     const ucc_status_t status = cuda_step_launch(team, DIRECT_STEP);
     team->direct.launched     = true;
     team->direct.since = team->direct.pending_at = tutti_now();
@@ -116,17 +108,16 @@ static ucc_status_t direct_launch(cuda_team_t *team, const tutti_call_t *call)
 
 void cuda_direct_begin(cuda_team_t *team)
 {
-    team->direct = (cuda_direct_t){.one_gpu = true};
+    team->phase  = CUDA_DIRECT;
+    team->direct = (cuda_direct_t){0};
     team->next   = 0;
-    for (uint32_t rank = 0; rank < team->size; rank++)
-        team->direct.one_gpu &= direct_on_our_gpu(team, rank);
-    if (team->direct.one_gpu)
+    if (team->one_gpu)
         cuda_elect(team);
 }
 
 static bool direct_our_turn(cuda_team_t *team)
 {
-    if (!team->direct.one_gpu || team->election.worker == team->rank)
+    if (!team->one_gpu || team->election.worker == team->rank)
         return true;
     const double now = tutti_now();
     if (team->direct.since == 0)
@@ -154,10 +145,10 @@ ucc_status_t cuda_direct_test(cuda_team_t *team, const tutti_call_t *call, bool 
     cuda_direct_t *direct = &team->direct;
     if (!direct->claimed) {
         if (direct_our_turn(team))
-            direct_claim(team, direct->one_gpu ? team->rank : CUDA_EVERYONE);
+            cuda_claim(team, team->one_gpu ? team->rank : CUDA_EVERYONE);
         const uint64_t claim = cuda_load(&team->board->claim);
         /* After a withdrawal, the core fails the call with its cause. */
-        if (claim >> 8 != team->seq || (uint8_t)claim == DIRECT_WITHDRAWN)
+        if (claim >> 8 != team->seq || (uint8_t)claim == CUDA_CLAIM_WITHDRAWN)
             return UCC_INPROGRESS;
         direct->claimed = *moved = true;
         direct->worker           = (uint8_t)claim;
@@ -180,12 +171,13 @@ ucc_status_t cuda_direct_test(cuda_team_t *team, const tutti_call_t *call, bool 
 
 bool cuda_direct_withdraw(cuda_team_t *team)
 {
-    direct_claim(team, DIRECT_WITHDRAWN);
-    const uint32_t worker = (uint8_t)cuda_load(&team->board->claim);
+    const uint32_t worker = cuda_claim(team, CUDA_CLAIM_WITHDRAWN);
+    if (worker == CUDA_CLAIM_LANES)
+        return cuda_lane_abandon(team, team->seq);
+    cuda_store(&team->seat->quit, team->seq);
     for (uint32_t rank = 0; rank < team->size; rank++)
         if (cuda_includes(worker, rank) && !cuda_step_ended(team, rank, DIRECT_STEP) &&
-            cuda_load(&cuda_seat(team, rank)->quit) < team->seq &&
-            cuda_load(&team->params->pulses[rank].ended) < team->seq)
+            !cuda_has_quit(team, rank, team->seq))
             return false;
     return true;
 }

@@ -2,13 +2,19 @@
  *
  * The driver cannot tell, but the times of arrival can. A rank that waited for a kernel of its own
  * comes last. If a barrier lay between, it left that barrier first. If nobody ran a kernel, the
- * last call's worker still has the GPU. The team keeps a score for each of the three guesses. */
+ * last call's worker still has the GPU. The team keeps a score for each of the three guesses.
+ *
+ * Where none of them holds, small calls go through the host for a while, since the copy engines
+ * serve any process at once. Then the guesses get another try. */
 #include "components/tl/cuda/team.h"
 
 /* A switch takes 135 us on an H200. */
 #define ELECT_NO_SWITCH 100e-6
 #define ELECT_SPREAD    60e-6
 #define ELECT_TRUST     64
+/* One miss after many hits leaves more trust than this. */
+#define ELECT_DOUBT       24
+#define ELECT_DOUBT_CALLS 32
 
 typedef union elect_history {
     uint64_t word;
@@ -21,6 +27,17 @@ typedef union elect_history {
 static elect_history_t elect_history(const cuda_team_t *team)
 {
     return (elect_history_t){.word = cuda_load(&team->board->history)};
+}
+
+/* No other process can have taken the GPU since the last call's work. */
+static bool elect_certain(const cuda_team_t *team, double now)
+{
+    return now - (double)cuda_load(&team->board->last_end) * 1e-9 < ELECT_NO_SWITCH;
+}
+
+bool cuda_election_in_doubt(const cuda_team_t *team, uint64_t seq, double now)
+{
+    return seq < cuda_load(&team->board->doubt_until) && !elect_certain(team, now);
 }
 
 void cuda_elect(cuda_team_t *team)
@@ -44,7 +61,7 @@ void cuda_elect(cuda_team_t *team)
     election->guesses[CUDA_GUESS_LAST]  = last;
     election->guesses[CUDA_GUESS_SAME]  = history.worker;
     election->spread_out                = latest - earliest > ELECT_SPREAD;
-    election->certain = latest - (double)cuda_load(&team->board->last_end) * 1e-9 < ELECT_NO_SWITCH;
+    election->certain                   = elect_certain(team, latest);
 
     const int8_t *trust = history.trust[election->spread_out];
     cuda_guess_t  best  = election->spread_out ? CUDA_GUESS_LAST : CUDA_GUESS_FIRST;
@@ -59,7 +76,8 @@ void cuda_election_learn(const cuda_team_t *team, bool right)
     const cuda_election_t *election = &team->election;
     elect_history_t        history  = elect_history(team);
     /* After a wrong pick, any other rank is as likely as the next. */
-    const int chance = 2 * ELECT_TRUST / (int)(team->size - 1) - ELECT_TRUST;
+    const int chance  = 2 * ELECT_TRUST / (int)(team->size - 1) - ELECT_TRUST;
+    bool      trusted = right;
     if (election->certain)
         return;
     for (cuda_guess_t guess = 0; guess < CUDA_GUESSES; guess++) {
@@ -67,7 +85,10 @@ void cuda_election_learn(const cuda_team_t *team, bool right)
         const int aim = named_us && right ? ELECT_TRUST : named_us || right ? -ELECT_TRUST : chance;
         int8_t   *trust = &history.trust[election->spread_out][guess];
         *trust          = (int8_t)(*trust + (aim - *trust) / 4);
+        trusted |= *trust > ELECT_DOUBT;
     }
+    if (!trusted)
+        cuda_store(&team->board->doubt_until, team->seq + ELECT_DOUBT_CALLS);
     cuda_store(&team->board->history, history.word);
 }
 

@@ -85,8 +85,10 @@ void cuda_scratch_return(const cuda_team_t *team)
 static void team_close_queue(cuda_context_t *context)
 {
     cuda_team_t *team;
-    LIST_FOREACH (team, &context->teams, entry)
+    LIST_FOREACH (team, &context->teams, entry) {
+        cuda_lane_close(team);
         cuda_imports_sweep(team, true);
+    }
     if (team_scratch_exists(context))
         context->mc->free(UCC_MEMORY_TYPE_CUDA, context->scratch_base);
     context->gpu->queue_close(context->queue);
@@ -133,6 +135,7 @@ bool cuda_team_bind(cuda_team_t *team, const tutti_mem_attr_t *attr)
     if (!context->queue && attr && !context->no_queue) {
         context->no_queue = context->gpu->queue_open(attr, context->done, &context->queue,
                                                      &context->device) != UCC_OK;
+        context->home     = *attr;
         context->epoch++;
     }
     return context->queue && (!attr || context->gpu->queue_reaches(context->queue, attr)) &&
@@ -178,12 +181,15 @@ static bool team_progress(void *state)
     return false;
 }
 
-static size_t team_shared_bytes(uint32_t size)
+static size_t team_board_bytes(uint32_t size)
 {
-    if (size > CUDA_MAX_RANKS)
-        return 0;
     return sizeof(cuda_board_t) +
            size * (sizeof(cuda_seat_t) + sizeof(tutti_span_t) * CUDA_SIDES * size);
+}
+
+static size_t team_shared_bytes(uint32_t size)
+{
+    return size > CUDA_MAX_RANKS ? 0 : team_board_bytes(size) + cuda_lane_shared_bytes(size);
 }
 
 static ucc_status_t team_post(void *context, const tutti_tl_team_params_t *params, void **state)
@@ -199,7 +205,8 @@ static ucc_status_t team_post(void *context, const tutti_tl_team_params_t *param
     team->size    = params->size;
     team->board   = params->shared;
     team->seat    = &team->board->seats[team->rank];
-    *state        = team;
+    cuda_lane_place(team, (char *)params->shared + team_board_bytes(team->size));
+    *state = team;
     return UCC_OK;
 }
 
@@ -209,6 +216,9 @@ static ucc_status_t team_destroy(void *state, bool force)
     if (team->context->scratch_user == team && !force &&
         !cuda_all_ended(team, team->context->scratch_seq))
         return UCC_INPROGRESS;
+    if (!force && !cuda_lane_quiet(team))
+        return UCC_INPROGRESS;
+    cuda_lane_close(team);
     cuda_scratch_return(team);
     if (team->exports) {
         for (unsigned word = 0; word < CUDA_SLOT_WORDS; word++)
@@ -229,6 +239,10 @@ static const tutti_setting_t team_settings[] = {
      "Buffers that peers cannot map go through scratch memory from this size on, and below it "
      "through the host.",
      TUTTI_SETTING_BYTES, offsetof(cuda_settings_t, stage_from), NULL},
+    {"HOST_UP_TO", "64K",
+     "While ranks that share a GPU cannot tell which of them has it, buffers up to this size go "
+     "through the host, which is faster than a switch of process.",
+     TUTTI_SETTING_BYTES, offsetof(cuda_settings_t, host_up_to), NULL},
     {0},
 };
 
@@ -253,4 +267,5 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .coll_post            = cuda_coll_post,
     .coll_test            = cuda_coll_test,
     .coll_abort           = cuda_coll_abort,
+    .coll_ahead           = cuda_coll_ahead,
 };

@@ -2,12 +2,15 @@
  *
  * Each rank of a call writes a record in its seat and reads all the others, so all come to one
  * verdict: direct (direct.c), staged (staged.c), or passed on to the host's transports. Buffers
- * that the peers have not mapped yet are first handed over (handover.c). */
+ * that the peers have not mapped yet are first handed over (handover.c). A direct call that
+ * follows a mark on a stream may go on the GPU ahead of its turn (lane.c). */
 #ifndef TUTTI_TL_CUDA_TEAM_H
 #define TUTTI_TL_CUDA_TEAM_H
 
 #include <ucc/api/tutti_tl.h>
 
+#include <pthread.h>
+#include <semaphore.h>
 #include <sys/queue.h>
 
 #define CUDA_MAX_RANKS  64
@@ -32,7 +35,11 @@ typedef enum {
     CUDA_PRIVATE  = 1 << 0, /* Peers cannot map one of its buffers. */
     CUDA_BULKY    = 1 << 1, /* It would rather stage through GPU memory than through the host. */
     CUDA_FRESH    = 1 << 2, /* Peers have yet to map one of its buffers. */
-    CUDA_IN_PLACE = 1 << 3
+    CUDA_IN_PLACE = 1 << 3,
+    CUDA_HAS_LANE = 1 << 4,
+    CUDA_EARLY    = 1 << 5, /* Its buffers are not ready until its lane says so. */
+    CUDA_LIGHT    = 1 << 6, /* Its buffers cross the host sooner than the GPU switches process. */
+    CUDA_DOUBTS   = 1 << 7  /* It cannot tell which process has the GPU. */
 } cuda_trait_t;
 
 typedef struct cuda_record {
@@ -53,7 +60,9 @@ typedef struct cuda_offer {
 typedef struct cuda_seat {
     _Alignas(128) uint64_t passed; /* Its last call that is not for the GPU. */
 
-    /* Rewritten only once every rank has ended call `seq`. So is all that follows. */
+    uint64_t enqueued; /* Its last call on lanes whose records it has done with. */
+
+    /* Rewritten only once every rank has ended or enqueued call `seq`. So is all that follows. */
     _Alignas(128) uint64_t seq;
     cuda_record_t record;
 
@@ -71,15 +80,27 @@ typedef struct cuda_seat {
 } cuda_seat_t;
 
 typedef struct cuda_board {
-    _Alignas(128) uint64_t claim;  /* See direct.c. */
-    uint64_t    history, last_end; /* See elect.c. */
-    cuda_seat_t seats[];           /* The spans of v-collectives follow them. */
+    _Alignas(128) uint64_t claim;               /* See direct.c. */
+    uint64_t    history, last_end, doubt_until; /* See elect.c. */
+    cuda_seat_t seats[]; /* The spans of v-collectives follow them, and then the lanes' signals. */
 } cuda_board_t;
+
+/* A rank's lane writes both. Other lanes wait on the first, and so a host may raise it. */
+typedef struct cuda_signal {
+    uint64_t signal, stage;
+} cuda_signal_t;
+
+typedef struct cuda_signals {
+    bool          broken;
+    uint64_t      broken_for; /* The call that was given up, or 0 after a death. */
+    uint64_t      no_ticket;  /* A lane ends in a step, so no kernel writes this. */
+    cuda_signal_t ranks[];
+} cuda_signals_t;
 
 /* ---- Private ---- */
 
 typedef struct cuda_settings {
-    size_t scratch, stage_from;
+    size_t scratch, stage_from, host_up_to;
 } cuda_settings_t;
 
 typedef struct cuda_team cuda_team_t;
@@ -91,6 +112,7 @@ typedef struct cuda_context {
     uint64_t              *done;  /* How far our queue has come. Peers read it too. */
     tutti_queue_t         *queue; /* Opened by the first call on GPU memory. */
     bool                   no_queue;
+    tutti_mem_attr_t       home; /* A range of the queue's CUDA context. */
     uint64_t               device;
     uint32_t               epoch; /* Rises when the queue opens or closes. */
 
@@ -122,7 +144,8 @@ typedef enum {
     CUDA_GATHERING,
     CUDA_HANDING_OVER,
     CUDA_DIRECT,
-    CUDA_STAGED
+    CUDA_STAGED,
+    CUDA_ON_LANES
 } cuda_phase_t;
 
 typedef struct cuda_handover {
@@ -142,8 +165,7 @@ typedef struct cuda_election {
 } cuda_election_t;
 
 typedef struct cuda_direct {
-    bool     one_gpu, launched;
-    bool     claimed;
+    bool     launched, claimed;
     uint32_t worker; /* Once claimed. */
     size_t   traffic;
     double   since, pending_at;
@@ -155,6 +177,22 @@ typedef struct cuda_staged {
     size_t   cell_bytes;
     uint32_t step, steps;
 } cuda_staged_t;
+
+typedef struct cuda_lane {
+    cuda_signals_t *signals;
+    tutti_queue_t  *queue; /* Opened by the first call that follows a mark. */
+    bool            refused;
+    uint64_t        workers; /* Bits, by rank. */
+    uint64_t        seq;     /* The last call that is all queued, */
+    tutti_mark_t    end;     /* and its end. */
+    double          check_at;
+
+    /* The watchdog reads these. */
+    uint64_t            begun, last_stamp; /* The last call, and the last stage that is queued. */
+    const tutti_peer_t *peers[CUDA_MAX_RANKS];
+    sem_t               closing;
+    pthread_t           watchdog;
+} cuda_lane_t;
 
 struct cuda_team {
     cuda_seat_t *seat;
@@ -174,11 +212,16 @@ struct cuda_team {
     uint32_t         epochs;
     unsigned         explained; /* Bits: which reasons for a slower path the log has had. */
 
-    /* The call under way. */
+    cuda_lane_t lane;
+    uint64_t    posted; /* The last call whose turn has come, if it is for the GPU. */
+
+    /* The call under way. Earlier ones may still be on the lanes. */
+    uint64_t        recorded; /* Its number. */
     cuda_phase_t    phase;
     cuda_record_t   record;
-    uint32_t        next;   /* The rank that we wait for. */
-    uint32_t        traits; /* Of any rank. */
+    uint32_t        next;           /* The rank that we wait for. */
+    uint32_t        traits, common; /* Of any rank, and of all. */
+    bool            one_gpu;
     bool            swaps;  /* It is an alltoall(v) in place. */
     uint64_t        ticket; /* Of our last launch. */
     unsigned        polls;
@@ -217,6 +260,21 @@ static inline tutti_span_t *cuda_spans(const cuda_team_t *team, uint32_t rank, c
            ((size_t)rank * CUDA_SIDES + role) * team->size;
 }
 
+static inline bool cuda_first_on_its_gpu(const cuda_team_t *team, uint32_t rank)
+{
+    for (uint32_t other = 0; other < rank; other++)
+        if (cuda_seat(team, other)->record.device == cuda_seat(team, rank)->record.device)
+            return false;
+    return true;
+}
+
+/* Whether none of the rank's work for that call runs any more, or ever will. */
+static inline bool cuda_has_quit(const cuda_team_t *team, uint32_t rank, uint64_t seq)
+{
+    return cuda_load(&cuda_seat(team, rank)->quit) >= seq ||
+           cuda_load(&team->params->pulses[rank].ended) >= seq;
+}
+
 /* ---- team.c ---- */
 
 /* Whether every rank has ended the call. */
@@ -241,6 +299,7 @@ ucc_status_t cuda_step_watch(cuda_team_t *team);
 
 /* ---- call.c ---- */
 
+ucc_status_t cuda_coll_ahead(void *state, const tutti_call_t *call, tutti_mark_t *end);
 ucc_status_t cuda_coll_post(void *state, const tutti_call_t *call);
 ucc_status_t cuda_coll_test(void *state, const tutti_call_t *call, bool *moved);
 ucc_status_t cuda_coll_abort(void *state, const tutti_call_t *call);
@@ -270,8 +329,19 @@ void cuda_elect(cuda_team_t *team);
 /* The worker has found whether it had the GPU. */
 void cuda_election_learn(const cuda_team_t *team, bool right);
 void cuda_election_note_work(const cuda_team_t *team, double now);
+/* Whether the guesses have lately failed. Ranks may differ in this. */
+bool cuda_election_in_doubt(const cuda_team_t *team, uint64_t seq, double now);
 
 /* ---- direct.c and staged.c ---- */
+
+/* Claims the call for a rank, CUDA_EVERYONE or one of these, unless it has been. Returns who has
+ * it.
+ */
+enum { CUDA_CLAIM_LANES = 253, CUDA_CLAIM_WITHDRAWN };
+uint32_t cuda_claim(const cuda_team_t *team, uint32_t who);
+/* Adds the jobs of our GPU. Returns the bytes that they read and write. */
+size_t cuda_direct_add_share(const cuda_team_t *team, const tutti_call_t *call,
+                             tutti_queue_t *queue);
 
 void         cuda_direct_begin(cuda_team_t *team);
 ucc_status_t cuda_direct_test(cuda_team_t *team, const tutti_call_t *call, bool *moved);
@@ -281,5 +351,24 @@ bool cuda_direct_withdraw(cuda_team_t *team);
 /* False where the scratch memory is too small for this team and call. */
 bool         cuda_staged_begin(cuda_team_t *team, const tutti_call_t *call);
 ucc_status_t cuda_staged_test(cuda_team_t *team, const tutti_call_t *call, bool *moved);
+
+/* ---- lane.c ---- */
+
+size_t cuda_lane_shared_bytes(uint32_t size);
+void   cuda_lane_place(cuda_team_t *team, char *shared);
+/* Whether we have a lane that works. */
+bool cuda_lane_open(cuda_team_t *team);
+/* Whether it will touch the team's memory no more. */
+bool cuda_lane_quiet(const cuda_team_t *team);
+void cuda_lane_close(cuda_team_t *team);
+
+/* For an early rank, before its record is shown. */
+ucc_status_t cuda_lane_follow(cuda_team_t *team, const tutti_mark_t *after);
+void         cuda_lane_begin(cuda_team_t *team);
+/* Polled until the call is all queued. The test then takes any call up to `lane.seq`. */
+ucc_status_t cuda_lane_enqueue(cuda_team_t *team, const tutti_call_t *call);
+ucc_status_t cuda_lane_test(cuda_team_t *team, const tutti_call_t *call);
+/* As cuda_direct_withdraw, for a call that the lanes have claimed. */
+bool cuda_lane_abandon(cuda_team_t *team, uint64_t seq);
 
 #endif

@@ -1,0 +1,67 @@
+/* Orders PyTorch's streams and the library's calls. */
+#ifndef TUTTI_TORCH_STREAMS_H
+#define TUTTI_TORCH_STREAMS_H
+
+#include "errors.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/version.h>
+
+#define TUTTI_HAS_NATIVE_HANDLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR > 10)
+#if !TUTTI_HAS_NATIVE_HANDLE
+extern "C" __attribute__((weak)) int32_t aoti_torch_get_current_cuda_stream(int32_t, void **);
+#endif
+
+namespace tutti
+{
+
+inline c10::Stream current_stream(c10::Device device)
+{
+    return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+/* For work that must not queue behind the caller's later kernels. */
+inline c10::Stream side_stream(c10::Device device)
+{
+    return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
+}
+
+/* While it lives, the stream's CUDA context is current, which the default stream needs. */
+class DriverStream
+{
+public:
+    explicit DriverStream(c10::Stream stream) : guard_(stream)
+    {
+        /* The runtime gives a thread its context only at the first call that needs one. */
+        static thread_local c10::DeviceIndex bound = -1;
+        if (std::exchange(bound, stream.device_index()) != stream.device_index())
+            stream.query();
+#if TUTTI_HAS_NATIVE_HANDLE
+        handle_ = stream.native_handle();
+#else
+        TORCH_CHECK(aoti_torch_get_current_cuda_stream &&
+                    !aoti_torch_get_current_cuda_stream(stream.device_index(), &handle_));
+#endif
+    }
+
+    tutti_mark_t mark() const
+    {
+        tutti_mark_t mark;
+        check(tutti_stream_mark(handle_, &mark));
+        return mark;
+    }
+
+    void wait(const tutti_mark_t &mark) const
+    {
+        check(tutti_stream_wait(handle_, &mark));
+    }
+
+private:
+    const c10::StreamGuard guard_;
+    void                  *handle_ = nullptr;
+};
+
+} // namespace tutti
+
+#endif

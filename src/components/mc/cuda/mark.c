@@ -1,0 +1,109 @@
+/* Marks: a stream writes a number to a pinned word when it gets there.
+ *
+ * A word is used again once its last number has come, and the numbers only grow. So a mark stays
+ * true for as long as its context lives, and nobody has to give it back. */
+#include "components/mc/cuda/gpu.h"
+
+#define MARK_WORDS_A_PAGE  64
+#define MARK_CHECK_SECONDS 0.01
+
+typedef struct cuda_word {
+    _Alignas(64) uint64_t reached; /* Written by a stream. */
+    uint64_t turn;
+    TAILQ_ENTRY(cuda_word) entry;
+} cuda_word_t;
+
+static cuda_word_t *mark_spare_word(cuda_context_t *context)
+{
+    cuda_word_t *word = TAILQ_FIRST(&context->words);
+    while (word && __atomic_load_n(&word->reached, __ATOMIC_ACQUIRE) < word->turn)
+        word = TAILQ_NEXT(word, entry);
+    if (word)
+        return word;
+    if (CUDA_CALL(cuMemHostAlloc, (void **)&word, MARK_WORDS_A_PAGE * sizeof(*word),
+                  CU_MEMHOSTALLOC_DEVICEMAP) != UCC_OK)
+        return NULL;
+    for (unsigned i = 0; i < MARK_WORDS_A_PAGE; i++) {
+        word[i] = (cuda_word_t){0};
+        TAILQ_INSERT_HEAD(&context->words, &word[i], entry);
+    }
+    return TAILQ_FIRST(&context->words);
+}
+
+ucc_status_t cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark)
+{
+    pthread_mutex_lock(&context->words_lock);
+    cuda_word_t *word = mark_spare_word(context);
+    if (word) {
+        TAILQ_REMOVE(&context->words, word, entry);
+        TAILQ_INSERT_TAIL(&context->words, word, entry);
+        *mark = (tutti_mark_t){&word->reached, ++word->turn, context};
+    }
+    pthread_mutex_unlock(&context->words_lock);
+    return word ? UCC_OK : UCC_ERR_NO_MEMORY;
+}
+
+ucc_status_t cuda_refuse_capture(CUstream stream)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, stream, &capture);
+    if (status != UCC_OK || capture == CU_STREAM_CAPTURE_STATUS_NONE)
+        return status;
+    return tutti_fail(UCC_ERR_NOT_SUPPORTED, "a call on a stream is refused under CUDA graph "
+                                             "capture, since a replay would not run it");
+}
+
+ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
+{
+    CUcontext       owner;
+    cuda_context_t *context;
+    ucc_status_t    status = cuda_refuse_capture(stream);
+    if (status != UCC_OK)
+        return status;
+    const CUresult state = cuda_driver.cuStreamQuery(stream);
+    if (state != CUDA_ERROR_NOT_READY)
+        return cuda_status("the stream's earlier work", state, false);
+    if ((status = CUDA_CALL(cuStreamGetCtx, stream, &owner)) != UCC_OK ||
+        (status = cuda_context_find(owner, -1, &context)) != UCC_OK)
+        return status;
+
+    const CUstreamCaptureMode mode = cuda_context_enter(context);
+    if ((status = cuda_mark_take(context, mark)) == UCC_OK) {
+        CUstreamBatchMemOpParams step = cuda_step_write((CUdeviceptr)mark->word, mark->value);
+        status                        = CUDA_CALL(cuStreamBatchMemOp, stream, 1, &step, 0);
+    }
+    cuda_context_leave(mode);
+    return status;
+}
+
+static bool mark_reached(const tutti_mark_t *mark)
+{
+    return __atomic_load_n(mark->word, __ATOMIC_ACQUIRE) >= mark->value;
+}
+
+ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark)
+{
+    if (mark_reached(mark))
+        return UCC_OK;
+    CUstreamBatchMemOpParams step   = cuda_step_wait((CUdeviceptr)mark->word, mark->value);
+    const ucc_status_t       status = cuda_refuse_capture(stream);
+    return status == UCC_OK ? CUDA_CALL(cuStreamBatchMemOp, stream, 1, &step, 0) : status;
+}
+
+/* After a kernel's fault no stream of its context goes on, and a query of any says so. */
+ucc_status_t cuda_mark_test(const tutti_mark_t *mark)
+{
+    cuda_context_t *context = mark->owner;
+    if (mark_reached(mark))
+        return UCC_OK;
+    const double now = tutti_now();
+    if (now < context->sound_until)
+        return UCC_INPROGRESS;
+    const CUstreamCaptureMode mode  = cuda_context_enter(context);
+    const CUresult            state = cuda_driver.cuStreamQuery(context->copy_stream);
+    cuda_context_leave(mode);
+    if (state != CUDA_SUCCESS && state != CUDA_ERROR_NOT_READY)
+        return cuda_status("the stream's earlier work", state, false);
+    context->sound_until = now + MARK_CHECK_SECONDS;
+    return UCC_INPROGRESS;
+}
