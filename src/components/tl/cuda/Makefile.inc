@@ -9,6 +9,7 @@ lib_ucc_libucc_tl_cuda_so_SOURCES = \
 	src/components/tl/cuda/handover.c \
 	src/components/tl/cuda/lane.c \
 	src/components/tl/cuda/ranges.c \
+	src/components/tl/cuda/record.c \
 	src/components/tl/cuda/staged.c \
 	src/components/tl/cuda/team.c \
 	src/components/tl/cuda/team.h

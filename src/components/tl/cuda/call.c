@@ -1,124 +1,10 @@
-/* Takes a call from its post to its end: the record, the verdict, and the way that was chosen. */
+/* Takes a call from its post to its end: the seat, the verdict, and the way that was chosen. */
 #include "components/tl/cuda/flow.h"
 
 #include <string.h>
 
 /* Calls on the lanes at once. Theirs are then never the ranges that have gone unused longest. */
 #define CALL_MOST_AHEAD (CUDA_SLOTS / CUDA_SIDES / 2)
-
-typedef enum {
-    CALL_HOST_BUFFER,
-    CALL_NO_KERNEL,
-    CALL_OTHER_CONTEXT,
-    CALL_PEER_PASSED,
-    CALL_SOME_IN_PLACE,
-    CALL_SMALL_PRIVATE,
-    CALL_NOT_MAPPED,
-    CALL_SCRATCH_SHORT,
-    CALL_IN_DOUBT,
-    CALL_PRIVATE
-} call_reason_t;
-
-static const char *const call_reasons[] = {
-    [CALL_HOST_BUFFER]   = "a buffer, or a gap between its blocks, is not GPU memory",
-    [CALL_NO_KERNEL]     = "the GPU has no kernel for this datatype",
-    [CALL_OTHER_CONTEXT] = "a buffer is not of the CUDA context that this context works in",
-    [CALL_PEER_PASSED]   = "another rank cannot use the GPU for it",
-    [CALL_SOME_IN_PLACE] = "only some ranks are in place",
-    [CALL_SMALL_PRIVATE] = "a small buffer cannot be shared between processes",
-    [CALL_NOT_MAPPED]    = "some rank has no scratch memory free, or cannot map a peer's memory",
-    [CALL_SCRATCH_SHORT] = "UCC_TL_CUDA_SCRATCH is too small",
-    [CALL_IN_DOUBT]      = "it is small, and the ranks cannot tell which of them has the GPU",
-    [CALL_PRIVATE]       = "a buffer is managed, from a pool, or VMM that cannot be exported",
-};
-
-static void call_explain(cuda_team_t *team, call_reason_t reason)
-{
-    if (!(team->explained & 1U << reason))
-        tutti_log(TUTTI_LOG_INFO, "a GPU collective is staged through %s memory: %s",
-                  reason == CALL_PRIVATE ? "scratch" : "host", call_reasons[reason]);
-    team->explained |= 1U << reason;
-}
-
-static ucc_status_t call_pass(cuda_team_t *team, call_reason_t reason)
-{
-    call_explain(team, reason);
-    return TUTTI_PASS;
-}
-
-/* From the first byte that the call uses to the last. */
-static tutti_span_t call_extent(const tutti_buffer_t *buffer)
-{
-    if (!buffer->spans)
-        return (tutti_span_t){0, buffer->blocks * buffer->block_bytes};
-    ptrdiff_t start = PTRDIFF_MAX, end = PTRDIFF_MIN;
-    for (uint32_t block = 0; block < buffer->blocks; block++) {
-        const tutti_span_t span = buffer->spans[block];
-        if (span.bytes && span.offset < start)
-            start = span.offset;
-        if (span.bytes && span.offset + (ptrdiff_t)span.bytes > end)
-            end = span.offset + (ptrdiff_t)span.bytes;
-    }
-    return start < end ? (tutti_span_t){start, (size_t)(end - start)} : (tutti_span_t){0, 0};
-}
-
-static ucc_status_t call_record_side(cuda_team_t *team, const tutti_call_t *call, cuda_role_t role)
-{
-    const tutti_buffer_t *buffer = role == CUDA_SRC ? &call->src : &call->dst;
-    const tutti_span_t    extent = call_extent(buffer);
-    cuda_record_t        *record = &team->record;
-    cuda_side_t          *side   = &record->sides[role];
-    tutti_mem_attr_t      range;
-
-    *side = (cuda_side_t){.block_bytes = buffer->blocks ? buffer->block_bytes : 0,
-                          .slot        = CUDA_NO_SLOT,
-                          .has_spans   = buffer->blocks && buffer->spans};
-    if (extent.bytes == 0)
-        return UCC_OK;
-    if (buffer->mem_type == UCC_MEMORY_TYPE_HOST ||
-        team->context->mc->query(buffer->base + extent.offset, extent.bytes, &range) != UCC_OK)
-        return call_pass(team, CALL_HOST_BUFFER);
-    if (!cuda_team_bind(team, &range))
-        return call_pass(team, CALL_OTHER_CONTEXT);
-
-    /* Managed memory makes the GPU switch process even for a copy to the host. */
-    if (extent.bytes >= team->context->settings->stage_from ||
-        range.type == UCC_MEMORY_TYPE_CUDA_MANAGED)
-        record->traits |= CUDA_BULKY;
-    if (extent.bytes > team->context->settings->host_up_to)
-        record->traits &= ~CUDA_LIGHT;
-    if (range.sharing & (TUTTI_SHARE_HANDLE | TUTTI_SHARE_FD))
-        side->slot = cuda_export_find(team, &range, call->seq);
-    side->offset = (uintptr_t)buffer->base - (uintptr_t)range.base;
-    if (side->slot == CUDA_NO_SLOT || call->seq < team->exports[side->slot].retry_at)
-        record->traits |= CUDA_PRIVATE;
-    else if (!team->exports[side->slot].mapped)
-        record->traits |= CUDA_FRESH;
-    return UCC_OK;
-}
-
-static ucc_status_t call_record(cuda_team_t *team, const tutti_call_t *call)
-{
-    cuda_record_t *record = &team->record;
-    record->arrived       = tutti_now();
-    record->entered       = call->entered > 0 ? call->entered : record->arrived;
-    record->check         = call->check;
-    record->traits = (call->in_place ? CUDA_IN_PLACE : 0) | (call->can_pass ? CUDA_LIGHT : 0);
-    if (call->reduction.run && !team->context->gpu->reduces(&call->reduction))
-        return call_pass(team, CALL_NO_KERNEL);
-    cuda_context_check(team->context);
-    if (call_record_side(team, call, CUDA_SRC) != UCC_OK ||
-        call_record_side(team, call, CUDA_DST) != UCC_OK || !cuda_team_bind(team, NULL))
-        return TUTTI_PASS;
-    if (call->after && cuda_lane_open(team))
-        record->traits |= CUDA_HAS_LANE;
-    if (cuda_election_in_doubt(team, call->seq, record->arrived))
-        record->traits |= CUDA_DOUBTS;
-    record->device = team->context->device;
-    record->epoch  = team->context->epoch;
-    record->epochs = team->epochs;
-    return UCC_OK;
-}
 
 static void call_begin(cuda_team_t *team, const tutti_call_t *call)
 {
@@ -160,7 +46,7 @@ static ucc_status_t call_gather(cuda_team_t *team)
         if (cuda_load(&seat->passed) < team->seq)
             return UCC_INPROGRESS;
         if (cuda_load(&seat->seq) != team->seq)
-            return call_pass(team, CALL_PEER_PASSED);
+            return cuda_pass(team, CUDA_WHY_PEER_PASSED);
     }
     return UCC_OK;
 }
@@ -201,7 +87,7 @@ static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
         return TUTTI_PASS;
     team->swaps = (call->type & CUDA_ALLTOALLS) && (team->traits & CUDA_IN_PLACE);
     if (team->swaps && !(team->common & CUDA_IN_PLACE))
-        return call_pass(team, CALL_SOME_IN_PLACE);
+        return cuda_pass(team, CUDA_WHY_SOME_IN_PLACE);
     return UCC_OK;
 }
 
@@ -232,15 +118,15 @@ static ucc_status_t call_choose(cuda_team_t *team)
     team->phase = CUDA_HANDING_OVER;
     if (team->traits & CUDA_PRIVATE) {
         if (!(team->traits & CUDA_BULKY))
-            return call_pass(team, CALL_SMALL_PRIVATE);
-        call_explain(team, CALL_PRIVATE);
+            return cuda_pass(team, CUDA_WHY_SMALL_PRIVATE);
+        cuda_explain(team, CUDA_WHY_PRIVATE);
         call_offer_scratch(team);
     } else if (team->traits & (CUDA_FRESH | CUDA_EARLY)) {
         const uint16_t slots[] = {team->record.sides[CUDA_SRC].slot,
                                   team->record.sides[CUDA_DST].slot};
         cuda_handover_begin(team, slots, false);
     } else if ((team->traits & CUDA_DOUBTS) && (team->common & CUDA_LIGHT)) {
-        call_explain(team, CALL_IN_DOUBT);
+        cuda_explain(team, CUDA_WHY_IN_DOUBT);
         return TUTTI_PASS_IN_ORDER;
     } else {
         cuda_direct_begin(team);
@@ -252,7 +138,7 @@ static ucc_status_t call_hand_over(cuda_team_t *team, const tutti_call_t *call, 
 {
     const ucc_status_t status = cuda_handover_test(team, moved);
     if (status == TUTTI_PASS) { /* Another run may fare better, and must give the same bits. */
-        call_explain(team, CALL_NOT_MAPPED);
+        cuda_explain(team, CUDA_WHY_NOT_MAPPED);
         return TUTTI_PASS_IN_ORDER;
     }
     if (status != UCC_OK)
@@ -261,7 +147,7 @@ static ucc_status_t call_hand_over(cuda_team_t *team, const tutti_call_t *call, 
     if (!(team->traits & CUDA_PRIVATE))
         cuda_direct_begin(team);
     else if (!cuda_staged_begin(team, call))
-        return call_pass(team, CALL_SCRATCH_SHORT);
+        return cuda_pass(team, CUDA_WHY_SCRATCH_SHORT);
     return UCC_OK;
 }
 
@@ -297,26 +183,12 @@ ucc_status_t cuda_coll_test(void *state, const tutti_call_t *call, bool *moved)
     return status;
 }
 
-/* A rank with nothing to send or receive has no memory type, and should not slow the others. */
-static bool call_is_bystander(const cuda_team_t *team, const tutti_call_t *call)
-{
-    return team->seq && (call->type & CUDA_V_TYPES) && !call_extent(&call->src).bytes &&
-           !call_extent(&call->dst).bytes;
-}
-
-static bool call_is_for_us(cuda_team_t *team, const tutti_call_t *call)
-{
-    const bool on_host =
-        call->src.mem_type == UCC_MEMORY_TYPE_HOST && call->dst.mem_type == UCC_MEMORY_TYPE_HOST;
-    return (!on_host || call_is_bystander(team, call)) && call_record(team, call) == UCC_OK;
-}
-
 ucc_status_t cuda_coll_post(void *state, const tutti_call_t *call)
 {
     cuda_team_t *team = state;
     bool         moved;
     if (call->seq > team->recorded) {
-        if (!call_is_for_us(team, call)) {
+        if (!cuda_record_call(team, call)) {
             cuda_store(&team->seat->passed, call->seq);
             return TUTTI_PASS;
         }
@@ -331,7 +203,7 @@ static ucc_status_t call_advance_early(cuda_team_t *team, const tutti_call_t *ca
     if (call->seq > team->recorded) {
         if (call->seq > cuda_load(&team->params->pulses[team->rank].ended) + CALL_MOST_AHEAD)
             return UCC_INPROGRESS;
-        if (!call_is_for_us(team, call) ||
+        if (!cuda_record_call(team, call) ||
             (team->record.traits & (CUDA_HAS_LANE | CUDA_PRIVATE | CUDA_FRESH)) != CUDA_HAS_LANE)
             return TUTTI_PASS;
         team->record.traits |= CUDA_EARLY;

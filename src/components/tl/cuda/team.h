@@ -297,6 +297,28 @@ bool         cuda_step_ended(const cuda_team_t *team, uint32_t rank, uint32_t st
 /* UCC_OK once our own launches have ended, UCC_INPROGRESS until then, or their error. */
 ucc_status_t cuda_step_watch(cuda_team_t *team);
 
+/* ---- record.c ---- */
+
+typedef enum {
+    CUDA_WHY_HOST_BUFFER,
+    CUDA_WHY_NO_KERNEL,
+    CUDA_WHY_OTHER_CONTEXT,
+    CUDA_WHY_PEER_PASSED,
+    CUDA_WHY_SOME_IN_PLACE,
+    CUDA_WHY_SMALL_PRIVATE,
+    CUDA_WHY_NOT_MAPPED,
+    CUDA_WHY_SCRATCH_SHORT,
+    CUDA_WHY_IN_DOUBT,
+    CUDA_WHY_PRIVATE
+} cuda_why_t;
+
+/* Fills team->record, unless the call is not for the GPU. */
+bool cuda_record_call(cuda_team_t *team, const tutti_call_t *call);
+/* Logs each reason once for a team. */
+void cuda_explain(cuda_team_t *team, cuda_why_t reason);
+/* The same, and returns TUTTI_PASS. */
+ucc_status_t cuda_pass(cuda_team_t *team, cuda_why_t reason);
+
 /* ---- call.c ---- */
 
 ucc_status_t cuda_coll_ahead(void *state, const tutti_call_t *call, tutti_mark_t *end);
