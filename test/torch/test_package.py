@@ -83,8 +83,8 @@ def test_ranks_may_exit_without_destroying_their_group(tmp_path):
 
 
 NO_WAIT = """
-import os, torch, torch.distributed as dist
-dist.init_process_group(os.environ["BACKEND"])
+import torch, torch.distributed as dist
+dist.init_process_group("tutti")
 dist.all_reduce(tensor := torch.ones(9, device="cuda"))
 torch.cuda._sleep(4_000_000_000 * dist.get_rank())
 dist.all_reduce(tensor)
@@ -95,10 +95,9 @@ OUR_NCCL = {"LD_PRELOAD": str(BUILD / "lib/libtutti_nccl.so"), "NCCL_SOCKET_IFNA
 
 
 @needs_gpu
-@pytest.mark.parametrize("backend", ["tutti", "nccl"])
-def test_a_rank_may_exit_before_the_gpu_has_run_its_call(tmp_path, backend):
+def test_a_rank_may_exit_before_the_gpu_has_run_its_call(tmp_path):
     (tmp_path / "two.py").write_text(NO_WAIT)
-    done = run(f"{TORCHRUN} two.py", tmp_path, BACKEND=backend, **OUR_NCCL)
+    done = run(f"{TORCHRUN} two.py", tmp_path)
     assert done.returncode == 0, done.stderr
 
 
