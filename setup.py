@@ -91,9 +91,10 @@ setup(
             # As system folders they would follow a conda Python's, which may hold another PyTorch.
             include_dirs=["src", *cpp_extension.include_paths()],
             library_dirs=cpp_extension.library_paths(),
-            libraries=["c10", "torch_cpu", "torch_python"],
+            libraries=["c10", "torch_cpu"],
             extra_compile_args=flags,
-            extra_link_args=["-Wl,-rpath,$ORIGIN/lib"],
+            # Through torch_python a weak symbol reaches torch_cuda, in a PyTorch that has it.
+            extra_link_args=["-Wl,-rpath,$ORIGIN/lib", "-Wl,--no-as-needed", "-ltorch_python"],
         )
     ],
     cmdclass={"build_ext": BuildWithLibrary},

@@ -92,6 +92,23 @@ TEST(CudaAhead, AlsoOnSeveralGpus)
     run_on_gpu(job, expect_each_collective_goes_ahead);
 }
 
+TEST(CudaAhead, OnlyRanksThatShareAGpuWaitForTheirStreamFirst)
+{
+    for (const bool share : on_real_gpu() ? std::vector{true} : std::vector{true, false}) {
+        Job job = gpu_job(2);
+        job.env("CUDA_DOUBLE_GPUS", share ? "1" : "2");
+        job.env("UCC_TL_CUDA_AHEAD_AFTER", share ? "100ms" : "inf");
+        run_on_gpu(job, [=](Rank &rank) {
+            Following  memory;
+            Collective sum(small_sum, rank.world, memory, memory);
+            warm_up(rank, sum);
+            const double began = now();
+            expect_goes_ahead(rank, sum);
+            EXPECT_TRUE(!share || now() >= began + 0.1);
+        });
+    }
+}
+
 /* With held streams the load would wait for the calls, and they for the load. */
 TEST(CudaAhead, ManyCallsRunInOrderWithoutTheHostWhileAKernelLoads)
 {
@@ -168,6 +185,7 @@ TEST(CudaAhead, RandomBurstsOnTwoTeamsAreRight)
 {
     Job job = gpu_job(3);
     job.env("CUDA_DOUBLE_GPUS", job.seed % 2 ? "2" : "1").env("UCC_TL_CUDA_HOST_UP_TO", "4K");
+    job.env(1, "UCC_TL_CUDA_AHEAD_AFTER", "1ms");
     run_on_gpu(job, [](Rank &rank) {
         const Team teams[] = {rank.world, rank.make_team({2, 0, 1})};
         Following  plain, pool(BUFFER_CUDA_ASYNC);

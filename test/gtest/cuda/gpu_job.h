@@ -46,7 +46,8 @@ inline CUstream own_stream()
 inline Job gpu_job(unsigned ranks)
 {
     Job job(ranks);
-    job.env("UCC_TL_CUDA_HOST_UP_TO", "0"); /* Or else timing would decide the path. */
+    /* Or else timing would decide the path. */
+    job.env("UCC_TL_CUDA_HOST_UP_TO", "0").env("UCC_TL_CUDA_AHEAD_AFTER", "0");
     job.before = [](unsigned) {
         const auto path =
             std::filesystem::read_symlink("/proc/self/exe").parent_path() / "cuda/libcuda.so.1";

@@ -3,9 +3,6 @@
 
 #include <string.h>
 
-/* Calls on the lanes at once. Theirs are then never the ranges that have gone unused longest. */
-#define CALL_MOST_AHEAD (CUDA_SLOTS / CUDA_SIDES / 2)
-
 static void call_begin(cuda_team_t *team, const tutti_call_t *call)
 {
     team->recorded = call->seq;
@@ -67,10 +64,11 @@ static void call_offer_scratch(cuda_team_t *team)
 /* It depends on the records alone. A call whose ranks disagree is passed on, to be reported. */
 static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
 {
-    uint32_t epochs = 0;
-    team->traits    = 0;
-    team->common    = UINT32_MAX;
-    team->one_gpu   = true;
+    uint32_t epochs  = 0;
+    team->traits     = 0;
+    team->common     = UINT32_MAX;
+    team->one_gpu    = true;
+    team->shares_gpu = false;
     for (uint32_t rank = 0; rank < team->size; rank++) {
         const cuda_record_t *record = &cuda_seat(team, rank)->record;
         if (record->check != call->check)
@@ -78,6 +76,7 @@ static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
         team->traits |= record->traits;
         team->common &= record->traits;
         team->one_gpu &= record->device == team->record.device;
+        team->shares_gpu = team->shares_gpu || !cuda_first_on_its_gpu(team, rank);
         epochs += record->epoch;
     }
     for (uint32_t rank = 0; rank < team->size; rank++)
@@ -100,11 +99,11 @@ static ucc_status_t call_meet(cuda_team_t *team, const tutti_call_t *call)
     return status;
 }
 
-/* Where all are ready on one GPU, it is faster to pick the rank that has it, and wait. */
+/* Where all are ready and share a GPU, it is faster to pick the rank that has it, and wait. */
 static bool call_suits_lanes(const cuda_team_t *team)
 {
     return (team->common & CUDA_HAS_LANE) && !(team->traits & (CUDA_PRIVATE | CUDA_FRESH)) &&
-           ((team->traits & CUDA_EARLY) || (!team->one_gpu && (team->traits & CUDA_BULKY)));
+           ((team->traits & CUDA_EARLY) || (!team->shares_gpu && (team->traits & CUDA_BULKY)));
 }
 
 /* An early rank joins a handover only when its turn has come, so that also waits for its buffers.
@@ -201,7 +200,7 @@ ucc_status_t cuda_coll_post(void *state, const tutti_call_t *call)
 static ucc_status_t call_advance_early(cuda_team_t *team, const tutti_call_t *call)
 {
     if (call->seq > team->recorded) {
-        if (call->seq > cuda_load(&team->params->pulses[team->rank].ended) + CALL_MOST_AHEAD)
+        if (!cuda_lane_is_due(team, call))
             return UCC_INPROGRESS;
         if (!cuda_record_call(team, call) ||
             (team->record.traits & (CUDA_HAS_LANE | CUDA_PRIVATE | CUDA_FRESH)) != CUDA_HAS_LANE)

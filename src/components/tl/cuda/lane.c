@@ -16,6 +16,8 @@
 #include <unistd.h>
 
 #define LANE_WATCH_SECONDS 0.1
+/* So few that theirs are never the ranges that have gone unused longest. */
+#define LANE_MOST_CALLS (CUDA_SLOTS / CUDA_SIDES / 2)
 
 typedef enum { LANE_READY, LANE_STARTED, LANE_WORKED, LANE_ENDED, LANE_STAGES } lane_stage_t;
 
@@ -177,6 +179,20 @@ static void lane_await(const cuda_team_t *team, uint32_t rank, lane_stage_t stag
     if (rank != team->rank)
         team->context->gpu->queue_wait(team->lane.queue, &team->lane.signals->ranks[rank].signal,
                                        lane_stamp(team->seq, stage));
+}
+
+/* A process whose stream waits for an event keeps a shared GPU for its whole slice of 2 ms, even if
+ * the event waits for another process. So there, a call is only queued behind long work. */
+bool cuda_lane_is_due(cuda_team_t *team, const tutti_call_t *call)
+{
+    cuda_lane_t *lane = &team->lane;
+    const double now  = tutti_now();
+    if (lane->offered != call->seq) {
+        lane->offered    = call->seq;
+        lane->offered_at = now;
+    }
+    return call->seq <= cuda_load(&team->params->pulses[team->rank].ended) + LANE_MOST_CALLS &&
+           (!team->shares_gpu || now >= lane->offered_at + team->context->settings->ahead_after);
 }
 
 ucc_status_t cuda_lane_follow(cuda_team_t *team, const tutti_mark_t *after)

@@ -243,6 +243,10 @@ static const tutti_setting_t team_settings[] = {
      "While ranks that share a GPU cannot tell which of them has it, buffers up to this size go "
      "through the host, which is faster than a switch of process.",
      TUTTI_SETTING_BYTES, offsetof(cuda_settings_t, host_up_to), NULL},
+    {"AHEAD_AFTER", "20ms",
+     "Where ranks share a GPU, a call waits this long for its stream before it is queued ahead of "
+     "it. Under MPS, set 0.",
+     TUTTI_SETTING_SECONDS, offsetof(cuda_settings_t, ahead_after), NULL},
     {0},
 };
 

@@ -101,6 +101,7 @@ typedef struct cuda_signals {
 
 typedef struct cuda_settings {
     size_t scratch, stage_from, host_up_to;
+    double ahead_after;
 } cuda_settings_t;
 
 typedef struct cuda_team cuda_team_t;
@@ -185,7 +186,8 @@ typedef struct cuda_lane {
     uint64_t        workers; /* Bits, by rank. */
     uint64_t        seq;     /* The last call that is all queued, */
     tutti_mark_t    end;     /* and its end. */
-    double          check_at;
+    uint64_t        offered; /* The last call that could have gone ahead, and since when. */
+    double          offered_at, check_at;
 
     /* The watchdog reads these. */
     uint64_t            begun, last_stamp; /* The last call, and the last stage that is queued. */
@@ -219,11 +221,11 @@ struct cuda_team {
     uint64_t        recorded; /* Its number. */
     cuda_phase_t    phase;
     cuda_record_t   record;
-    uint32_t        next;           /* The rank that we wait for. */
-    uint32_t        traits, common; /* Of any rank, and of all. */
-    bool            one_gpu;
-    bool            swaps;  /* It is an alltoall(v) in place. */
-    uint64_t        ticket; /* Of our last launch. */
+    uint32_t        next;                /* The rank that we wait for. */
+    uint32_t        traits, common;      /* Of any rank, and of all. */
+    bool            one_gpu, shares_gpu; /* They stay for the next call. */
+    bool            swaps;               /* It is an alltoall(v) in place. */
+    uint64_t        ticket;              /* Of our last launch. */
     unsigned        polls;
     cuda_handover_t handover;
     cuda_election_t election;
@@ -384,6 +386,8 @@ bool cuda_lane_open(cuda_team_t *team);
 bool cuda_lane_quiet(const cuda_team_t *team);
 void cuda_lane_close(cuda_team_t *team);
 
+/* Whether it is time to queue a call whose stream is still busy. */
+bool cuda_lane_is_due(cuda_team_t *team, const tutti_call_t *call);
 /* For an early rank, before its record is shown. */
 ucc_status_t cuda_lane_follow(cuda_team_t *team, const tutti_mark_t *after);
 void         cuda_lane_begin(cuda_team_t *team);
