@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
     if options.device == "cuda":
+        torch.backends.cudnn.deterministic = True  # Or else no two runs give the same losses.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
     dist.init_process_group(options.backend)

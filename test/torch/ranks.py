@@ -34,6 +34,7 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="PyTorch sees no GPU")
 CUDA = [
     pytest.param("cuda", marks=needs_gpu),
     pytest.param("cuda-expandable", marks=needs_gpu),
+    pytest.param("cuda-ahead", marks=needs_gpu),
 ]
 GPUS = [pytest.param("double", marks=needs_double), *CUDA]
 DEVICES = ["cpu", *GPUS]
@@ -62,6 +63,8 @@ def open_device(name, rank):
         return torch.device("gpudouble", 0)
     if name == "cuda-expandable":
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if name == "cuda-ahead":  # As if each rank had a GPU of its own.
+        os.environ["UCC_TL_CUDA_AHEAD_AFTER"] = "0"
     torch.cuda.set_device(rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 

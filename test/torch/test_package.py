@@ -107,10 +107,10 @@ def test_pytorchs_nccl_backend_trains_on_our_library(tmp_path, parallel):
     command = f"{TORCHRUN} {ROOT}/examples/pytorch/train.py --device cuda --parallel {parallel}"
     losses = {}
     for backend in "nccl", "gloo":
-        done = run(f"{command} --steps 3 --backend {backend}", tmp_path, **OUR_NCCL)
+        done = run(f"{command} --steps 10 --backend {backend}", tmp_path, **OUR_NCCL)
         assert done.returncode == 0, done.stderr
         losses[backend] = [*map(float, re.findall(r"loss (.*)", done.stdout))]
-    assert len(losses["nccl"]) == 3 and losses["nccl"] == pytest.approx(losses["gloo"], rel=1e-3)
+    assert len(losses["nccl"]) == 10 and losses["nccl"] == pytest.approx(losses["gloo"], rel=1e-5)
 
 
 def test_another_pytorch_is_refused(tmp_path, monkeypatch):

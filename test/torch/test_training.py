@@ -24,13 +24,13 @@ train = runpy.run_path(str(ROOT / "examples/pytorch/train.py"))["train"]
 @on_ranks(2, quiet=False)
 def test_losses_match_gloos(rank, size, store, device, model, parallel):
     torch.backends.cudnn.deterministic = True
-    losses = {}
+    losses, steps = {}, 10 if LONG or device.type == "cuda" else 3
     for backend in "tutti", "gloo":
         prefixed = dist.PrefixStore(backend, store)
         dist.init_process_group(
             backend, store=prefixed, rank=rank, world_size=size, timeout=TIMEOUT
         )
-        losses[backend] = [*itertools.islice(train(model, parallel, device), 10 if LONG else 3)]
+        losses[backend] = [*itertools.islice(train(model, parallel, device), steps)]
         dist.barrier()
         dist.destroy_process_group()
     assert losses["tutti"] == pytest.approx(losses["gloo"], rel=1e-5)

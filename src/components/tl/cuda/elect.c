@@ -12,8 +12,8 @@
 #define ELECT_NO_SWITCH 100e-6
 #define ELECT_SPREAD    60e-6
 #define ELECT_TRUST     64
-/* One miss after many hits leaves more trust than this. */
-#define ELECT_DOUBT       24
+/* The host adds 30 to 60 us to a call on an H100, so it pays from about one miss in three. */
+#define ELECT_DOUBT       (UINT8_MAX / 3)
 #define ELECT_DOUBT_CALLS 32
 
 typedef union elect_history {
@@ -21,6 +21,7 @@ typedef union elect_history {
     struct {
         int8_t  trust[2][CUDA_GUESSES]; /* For ranks that arrive together, and spread out. */
         uint8_t worker;
+        uint8_t misses; /* Their share of the last 16 picks or so. */
     };
 } elect_history_t;
 
@@ -76,8 +77,7 @@ void cuda_election_learn(const cuda_team_t *team, bool right)
     const cuda_election_t *election = &team->election;
     elect_history_t        history  = elect_history(team);
     /* After a wrong pick, any other rank is as likely as the next. */
-    const int chance  = 2 * ELECT_TRUST / (int)(team->size - 1) - ELECT_TRUST;
-    bool      trusted = right;
+    const int chance = 2 * ELECT_TRUST / (int)(team->size - 1) - ELECT_TRUST;
     if (election->certain)
         return;
     for (cuda_guess_t guess = 0; guess < CUDA_GUESSES; guess++) {
@@ -85,9 +85,9 @@ void cuda_election_learn(const cuda_team_t *team, bool right)
         const int aim = named_us && right ? ELECT_TRUST : named_us || right ? -ELECT_TRUST : chance;
         int8_t   *trust = &history.trust[election->spread_out][guess];
         *trust          = (int8_t)(*trust + (aim - *trust) / 4);
-        trusted |= *trust > ELECT_DOUBT;
     }
-    if (!trusted)
+    history.misses += ((right ? 0 : UINT8_MAX) - history.misses) / 16;
+    if (!right && history.misses > ELECT_DOUBT)
         cuda_store(&team->board->doubt_until, team->seq + ELECT_DOUBT_CALLS);
     cuda_store(&team->board->history, history.word);
 }
