@@ -261,7 +261,7 @@ static void watch_time_out(tutti_request_t *request)
     tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s has timed out after %g s, waiting for %s",
                request->team->rank, tutti_signature_text(request->signature, call),
                request->timeout,
-               request->state == TUTTI_REQUEST_QUEUED ? "an earlier call or its trigger"
+               request->state == TUTTI_REQUEST_QUEUED ? "an earlier call, its stream or its trigger"
                                                       : tutti_suspects_text(request, ranks));
     tutti_recorder_log(request->team->recorder, request->team->rank, request->team->seq);
     tutti_request_fail(request, UCC_ERR_TIMED_OUT);

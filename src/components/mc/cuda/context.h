@@ -26,7 +26,7 @@ typedef struct cuda_context {
     char           *bounce;
 
     pthread_mutex_t words_lock; /* Of marks. The one that was used last comes last. */
-    TAILQ_HEAD(, cuda_word) words;
+    TAILQ_HEAD(, tutti_hold) words;
     _Atomic double sound_until; /* Until then, nobody asks again whether a kernel has failed. */
 
     pthread_mutex_t lock; /* Guards the rest. */
@@ -34,7 +34,6 @@ typedef struct cuda_context {
     bool            loaded;
     CUfunction      kernels[CUDA_KERNELS];
     unsigned        held_streams;
-    SLIST_HEAD(, tutti_hold) spare_holds;
     SLIST_HEAD(, cuda_postponed) postponed;
 } cuda_context_t;
 

@@ -6,6 +6,15 @@
 
 #define CUDA_QUEUE_STEPS 16
 
+/* A mark's word, in pinned memory. The rest is in use only if its stream is held there. */
+struct tutti_hold {
+    _Alignas(64) uint64_t reached; /* Written by a stream. */
+    uint64_t turn;
+    TAILQ_ENTRY(tutti_hold) entry;
+    uint64_t              released; /* Awaited by that stream. */
+    tutti_gate_t *_Atomic gate;
+};
+
 struct tutti_queue {
     cuda_context_t *context;
     CUstream        stream;
@@ -71,8 +80,8 @@ ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark);
 ucc_status_t cuda_mark_test(const tutti_mark_t *mark);
 
 /* These two are no entries. The first is called inside the context, and a stream must then write
- * the mark. */
-ucc_status_t cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark);
-ucc_status_t cuda_refuse_capture(CUstream stream);
+ * the mark. It returns NULL if pinned memory runs out. */
+tutti_hold_t *cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark);
+ucc_status_t  cuda_refuse_capture(CUstream stream);
 
 #endif

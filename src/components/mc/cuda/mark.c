@@ -7,16 +7,10 @@
 #define MARK_WORDS_A_PAGE  64
 #define MARK_CHECK_SECONDS 0.01
 
-typedef struct cuda_word {
-    _Alignas(64) uint64_t reached; /* Written by a stream. */
-    uint64_t turn;
-    TAILQ_ENTRY(cuda_word) entry;
-} cuda_word_t;
-
-static cuda_word_t *mark_spare_word(cuda_context_t *context)
+static tutti_hold_t *mark_spare_word(cuda_context_t *context)
 {
-    cuda_word_t *word = TAILQ_FIRST(&context->words);
-    while (word && __atomic_load_n(&word->reached, __ATOMIC_ACQUIRE) < word->turn)
+    tutti_hold_t *word = TAILQ_FIRST(&context->words);
+    while (word && (__atomic_load_n(&word->reached, __ATOMIC_ACQUIRE) < word->turn || word->gate))
         word = TAILQ_NEXT(word, entry);
     if (word)
         return word;
@@ -24,23 +18,23 @@ static cuda_word_t *mark_spare_word(cuda_context_t *context)
                   CU_MEMHOSTALLOC_DEVICEMAP) != UCC_OK)
         return NULL;
     for (unsigned i = 0; i < MARK_WORDS_A_PAGE; i++) {
-        word[i] = (cuda_word_t){0};
+        word[i] = (tutti_hold_t){0};
         TAILQ_INSERT_HEAD(&context->words, &word[i], entry);
     }
     return TAILQ_FIRST(&context->words);
 }
 
-ucc_status_t cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark)
+tutti_hold_t *cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark)
 {
     pthread_mutex_lock(&context->words_lock);
-    cuda_word_t *word = mark_spare_word(context);
+    tutti_hold_t *word = mark_spare_word(context);
     if (word) {
         TAILQ_REMOVE(&context->words, word, entry);
         TAILQ_INSERT_TAIL(&context->words, word, entry);
         *mark = (tutti_mark_t){&word->reached, ++word->turn, context};
     }
     pthread_mutex_unlock(&context->words_lock);
-    return word ? UCC_OK : UCC_ERR_NO_MEMORY;
+    return word;
 }
 
 ucc_status_t cuda_refuse_capture(CUstream stream)
@@ -68,7 +62,8 @@ ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
         return status;
 
     const CUstreamCaptureMode mode = cuda_context_enter(context);
-    if ((status = cuda_mark_take(context, mark)) == UCC_OK) {
+    status                         = UCC_ERR_NO_MEMORY;
+    if (cuda_mark_take(context, mark)) {
         CUstreamBatchMemOpParams step = cuda_step_write((CUdeviceptr)mark->word, mark->value);
         status                        = CUDA_CALL(cuStreamBatchMemOp, stream, 1, &step, 0);
     }

@@ -211,7 +211,9 @@ void cuda_queue_write(tutti_queue_t *queue, uint64_t *word, uint64_t value)
 void cuda_queue_mark(tutti_queue_t *queue, tutti_mark_t *mark)
 {
     const CUstreamCaptureMode mode = cuda_context_enter(queue->context);
-    if (queue->status == UCC_OK && (queue->status = cuda_mark_take(queue->context, mark)) == UCC_OK)
+    if (queue->status == UCC_OK && !cuda_mark_take(queue->context, mark))
+        queue->status = UCC_ERR_NO_MEMORY;
+    if (queue->status == UCC_OK)
         queue_add_step(queue, cuda_step_write((CUdeviceptr)mark->word, mark->value));
     cuda_context_leave(mode);
 }
