@@ -139,11 +139,13 @@ public:
     /* Returns whether it is ready, or has ended, by `deadline`. The caller must then settle it. */
     bool wait(Task &task, bool to_the_end, Clock::time_point deadline)
     {
+        const std::atomic<bool> &goal = to_the_end ? task.ended : task.ready;
+        if (goal)
+            return true;
         {
             const std::lock_guard lock(mutex_);
             join(task);
         }
-        const std::atomic<bool> &goal = to_the_end ? task.ended : task.ready;
         attend(task, goal, deadline);
         return goal;
     }

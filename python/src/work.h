@@ -130,8 +130,7 @@ public:
             timeout == kNoTimeout ? Clock::time_point::max() : Clock::now() + timeout;
         if (!task_->ended && engine_.is_inherited())
             fail("a forked child cannot wait for its parent's work");
-        if (!(timeout == kNoTimeout ? task_->ready : task_->ended) &&
-            !engine_.wait(*task_, timeout != kNoTimeout, deadline))
+        if (!engine_.wait(*task_, timeout != kNoTimeout, deadline))
             fail(c10::str("the wait for ", c10d::opTypeToString(opType_), " has timed out after ",
                           timeout.count(), " ms"));
 

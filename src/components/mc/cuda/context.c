@@ -108,6 +108,21 @@ ucc_status_t cuda_context_find(CUcontext owner, int device, cuda_context_t **con
     return status;
 }
 
+ucc_status_t cuda_context_of_stream(CUstream stream, cuda_context_t **context)
+{
+    CUcontext          owner;
+    const ucc_status_t status = CUDA_CALL(cuStreamGetCtx, stream, &owner);
+    return status == UCC_OK ? cuda_context_find(owner, -1, context) : status;
+}
+
+ucc_status_t cuda_context_query(const cuda_context_t *context, CUstream stream, const char *work)
+{
+    const CUstreamCaptureMode mode   = cuda_context_enter(context);
+    const CUresult            result = cuda_driver.cuStreamQuery(stream);
+    cuda_context_leave(mode);
+    return result == CUDA_ERROR_NOT_READY ? UCC_OK : cuda_status(work, result, false);
+}
+
 ucc_status_t cuda_context_stream(CUstream *stream)
 {
     return CUDA_CALL(cuStreamCreateWithPriority, stream, CU_STREAM_NON_BLOCKING,

@@ -41,12 +41,19 @@ typedef struct cuda_context {
  * is on `device`, else one seen before, else the device's primary one. `device` may be -1: any. */
 ucc_status_t cuda_context_find(CUcontext owner, int device, cuda_context_t **context);
 
+/* The context of a caller's stream. */
+ucc_status_t cuda_context_of_stream(CUstream stream, cuda_context_t **context);
+
 bool cuda_context_alive(const cuda_context_t *context);
 
 /* Driver calls go between these two, which leave the thread as it was, and keep our calls from
  * spoiling a graph capture that is under way. */
 CUstreamCaptureMode cuda_context_enter(const cuda_context_t *context);
 void                cuda_context_leave(CUstreamCaptureMode mode);
+
+/* Asks after one of our streams. An error, logged as that of `work`, means that some kernel of the
+ * context has failed. */
+ucc_status_t cuda_context_query(const cuda_context_t *context, CUstream stream, const char *work);
 
 /* Inside a context: makes a stream that waits for none of the caller's. */
 ucc_status_t cuda_context_stream(CUstream *stream);

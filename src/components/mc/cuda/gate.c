@@ -21,11 +21,9 @@ static unsigned gate_connections(void)
 
 ucc_status_t cuda_gate_open(void *stream, tutti_gate_t **opened)
 {
-    CUcontext       owner;
     cuda_context_t *context;
-    ucc_status_t    status;
-    if ((status = CUDA_CALL(cuStreamGetCtx, stream, &owner)) != UCC_OK ||
-        (status = cuda_context_find(owner, -1, &context)) != UCC_OK)
+    ucc_status_t    status = cuda_context_of_stream(stream, &context);
+    if (status != UCC_OK)
         return status;
     const CUstreamCaptureMode mode = cuda_context_enter(context);
     status                         = cuda_context_load(context);

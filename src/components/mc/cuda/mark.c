@@ -6,6 +6,7 @@
 
 #define MARK_WORDS_A_PAGE  64
 #define MARK_CHECK_SECONDS 0.01
+#define MARK_WORK          "the stream's earlier work"
 
 static tutti_hold_t *mark_spare_word(cuda_context_t *context)
 {
@@ -49,16 +50,14 @@ ucc_status_t cuda_refuse_capture(CUstream stream)
 
 ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
 {
-    CUcontext       owner;
     cuda_context_t *context;
     ucc_status_t    status = cuda_refuse_capture(stream);
     if (status != UCC_OK)
         return status;
     const CUresult state = cuda_driver.cuStreamQuery(stream);
     if (state != CUDA_ERROR_NOT_READY)
-        return cuda_status("the stream's earlier work", state, false);
-    if ((status = CUDA_CALL(cuStreamGetCtx, stream, &owner)) != UCC_OK ||
-        (status = cuda_context_find(owner, -1, &context)) != UCC_OK)
+        return cuda_status(MARK_WORK, state, false);
+    if ((status = cuda_context_of_stream(stream, &context)) != UCC_OK)
         return status;
 
     const CUstreamCaptureMode mode = cuda_context_enter(context);
@@ -94,11 +93,9 @@ ucc_status_t cuda_mark_test(const tutti_mark_t *mark)
     const double now = tutti_now();
     if (now < context->sound_until)
         return UCC_INPROGRESS;
-    const CUstreamCaptureMode mode  = cuda_context_enter(context);
-    const CUresult            state = cuda_driver.cuStreamQuery(context->copy_stream);
-    cuda_context_leave(mode);
-    if (state != CUDA_SUCCESS && state != CUDA_ERROR_NOT_READY)
-        return cuda_status("the stream's earlier work", state, false);
+    const ucc_status_t status = cuda_context_query(context, context->copy_stream, MARK_WORK);
+    if (status != UCC_OK)
+        return status;
     context->sound_until = now + MARK_CHECK_SECONDS;
     return UCC_INPROGRESS;
 }

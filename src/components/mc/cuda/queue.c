@@ -252,8 +252,5 @@ ucc_status_t cuda_queue_check(tutti_queue_t *queue)
 {
     if (!cuda_queue_alive(queue))
         return tutti_fail(UCC_ERR_NO_RESOURCE, "the CUDA context ended during a collective");
-    const CUstreamCaptureMode mode   = cuda_context_enter(queue->context);
-    const CUresult            result = cuda_driver.cuStreamQuery(queue->stream);
-    cuda_context_leave(mode);
-    return result == CUDA_ERROR_NOT_READY ? UCC_OK : cuda_status("a GPU kernel", result, false);
+    return cuda_context_query(queue->context, queue->stream, "a GPU kernel");
 }

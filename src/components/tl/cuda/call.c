@@ -142,7 +142,6 @@ static ucc_status_t call_hand_over(cuda_team_t *team, const tutti_call_t *call, 
     }
     if (status != UCC_OK)
         return status;
-    team->phase = CUDA_STAGED;
     if (!(team->traits & CUDA_PRIVATE))
         cuda_direct_begin(team);
     else if (!cuda_staged_begin(team, call))

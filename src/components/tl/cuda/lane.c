@@ -80,7 +80,7 @@ static bool lane_waits_in_vain(const cuda_team_t *team)
     const uint64_t due = lane_stamp(cuda_load(&team->lane.begun), LANE_ENDED);
     for (uint32_t rank = 0; rank < team->size; rank++)
         if (lane_stage(team, rank) < due && !tutti_peer_alive(team->lane.peers[rank]))
-            return lane_stage(team, rank) < due;
+            return lane_stage(team, rank) < due; /* It may have finished, and then left. */
     return false;
 }
 
@@ -123,9 +123,10 @@ bool cuda_lane_open(cuda_team_t *team)
     if (!lane->queue && !lane->refused) {
         lane->refused = context->gpu->queue_open(&context->home, &lane->signals->no_ticket,
                                                  &lane->queue, &device) != UCC_OK;
-        if (!lane->refused && (lane->refused = !lane_start_watchdog(team))) {
+        if (!lane->refused && !lane_start_watchdog(team)) {
             context->gpu->queue_close(lane->queue);
-            lane->queue = NULL;
+            lane->queue   = NULL;
+            lane->refused = true;
         }
     }
     return lane->queue && !lane_broken(team);

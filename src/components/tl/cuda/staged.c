@@ -213,6 +213,7 @@ bool cuda_staged_begin(cuda_team_t *team, const tutti_call_t *call)
         longest            = bytes > longest ? bytes : longest;
     }
 
+    team->phase = CUDA_STAGED;
     cuda_elect(team);
     cuda_staged_t *staged = &team->staged;
     *staged             = (cuda_staged_t){.first = call->reduction.run ? 0 : team->election.worker,
