@@ -6,12 +6,9 @@
 #include <csignal>
 #include <deque>
 #include <optional>
-#include <thread>
 
 namespace
 {
-
-const Shape small_sum = {UCC_COLL_TYPE_ALLREDUCE, 1000};
 
 class Following : public GpuMemory
 {
@@ -27,13 +24,6 @@ public:
 
     bool follows = true;
 };
-
-/* After this its buffers are mapped, and hold input again. */
-void warm_up(const Rank &rank, Collective &call)
-{
-    ASSERT_OK(call.run(rank));
-    call.refill(1);
-}
 
 /* What a client's wait does. Returns whether the call is still to run. */
 bool join(const Rank &rank, ucc_coll_req_h request)
@@ -136,10 +126,7 @@ TEST(CudaAhead, ManyCallsRunInOrderWithoutTheHostWhileAKernelLoads)
             EXPECT_TRUE(join(rank, sum));
         }
         gpu_copy(output.data, data.data, 4);
-        std::thread timer([&] {
-            usleep(20000 * (1 + rank.id));
-            kernel.end();
-        });
+        std::thread timer = kernel.end_after(20000 * (1 + rank.id));
         gpu_rewrite(&output);
         buffer_read(&output, 0, &value, 4);
         timer.join();
@@ -157,7 +144,7 @@ TEST(CudaAhead, ACallThatCannotGoAheadStillWaitsForEveryStream)
         Following  plain, mixed, pool(BUFFER_CUDA_ASYNC);
         Collective fresh(small_sum, rank.world, plain, plain),
             half_followed(small_sum, rank.world, mixed, mixed),
-            unmappable({UCC_COLL_TYPE_ALLREDUCE, 140000}, rank.world, pool, pool),
+            unmappable(large_sum, rank.world, pool, pool),
             on_host(small_sum, rank.world, host_memory, plain);
         mixed.follows = rank.id == 1;
         for (Collective *call : {&half_followed, &unmappable, &on_host})
@@ -202,10 +189,7 @@ TEST(CudaAhead, RandomBurstsOnTwoTeamsAreRight)
                     warm_up(rank, calls.back());
             }
             const Obstacle kernel;
-            std::thread    timer([&, wait = round ? own.below(2) * own.below(20000) : 100000] {
-                usleep(wait);
-                kernel.end();
-               });
+            std::thread timer = kernel.end_after(round ? own.below(2) * own.below(20000) : 100000);
             for (Collective &call : calls) {
                 plain.follows = !round || !own.one_in(10);
                 ASSERT_OK(call.start());
@@ -250,8 +234,7 @@ TEST(CudaAhead, TheStreamGoesOnWithoutProgressWhenAPeerIsKilled)
 TEST(CudaAhead, AfterATimeoutNoQueuedCallWritesAndTheTeamGoesOn)
 {
     for (const unsigned stuck : {0, 1}) {
-        Job job       = gpu_job(2);
-        job.may_print = true;
+        Job job = noisy(gpu_job(2));
         run_on_gpu(job, [=](Rank &rank) {
             Following  memory;
             Collective first(small_sum, rank.world, memory, memory),
@@ -291,8 +274,7 @@ TEST(CudaAhead, AfterATimeoutNoQueuedCallWritesAndTheTeamGoesOn)
 
 TEST(CudaAhead, CallsStillGoAheadAfterOneHasTimedOutOnALateRank)
 {
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
         Following  memory;
         Collective sum(small_sum, rank.world, memory, memory);
@@ -317,8 +299,7 @@ TEST(CudaAhead, CallsStillGoAheadAfterOneHasTimedOutOnALateRank)
 
 TEST(CudaAhead, RanksThatDisagreeFailBeforeAnythingIsPromised)
 {
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
         Following  memory;
         Collective sum(small_sum, rank.world, memory, memory);
@@ -340,38 +321,30 @@ TEST(CudaAhead, RanksThatDisagreeFailBeforeAnythingIsPromised)
 /* Returns whether the library got as far as that call of the driver. */
 bool fail_one_call(const char *function, unsigned successes, unsigned victim)
 {
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [&](Rank &rank) {
         Following  memory;
         Collective sum(small_sum, rank.world, memory, memory);
         memory.follows = false;
         warm_up(rank, sum);
-        rank.doing(function + (" after " + std::to_string(successes)));
 
         const Obstacle kernel;
         tutti_mark_t   mark;
         ASSERT_OK(tutti_stream_mark(own_stream(), &mark));
         ASSERT_OK(ucc_collective_init(&sum.args, &sum.request, rank.world.handle));
-        std::thread    timer([&] {
-            usleep(20000);
-            kernel.end();
+        std::thread  timer  = kernel.end_after(20000);
+        ucc_status_t status = UCC_INPROGRESS;
+        with_fault(rank, victim, function, successes, [&] {
+            ASSERT_OK(tutti_collective_post_after(sum.request, &mark));
+            status = sum.finish(rank);
         });
-        const unsigned before = DRIVER(cuda_double_calls)(function);
-        if (rank.id == victim)
-            DRIVER(cuda_double_fail)(function, successes);
-        ASSERT_OK(tutti_collective_post_after(sum.request, &mark));
-        const ucc_status_t status = sum.finish(rank);
-        if (DRIVER(cuda_double_calls)(function) > before + successes)
-            puts("it was reached");
-        DRIVER(cuda_double_fail)(function, 1U << 30);
         timer.join();
         EXPECT_TRUE(sum.sound(status));
         rank.meet();
         memory.follows = true;
         check(rank, rank.world, small_sum, memory, memory);
     });
-    return !testing::Test::HasFailure() && mentions(job.log(victim), {"it was reached"});
+    return met_fault(job, victim);
 }
 
 TEST(CudaAhead, AFaultOfTheDriverLeavesNoWrongResultAndNoHang)

@@ -15,9 +15,6 @@ const std::vector<buffer_kind_t> gpu_kinds = {
     BUFFER_CUDA,          BUFFER_CUDA_MANAGED,     BUFFER_CUDA_ASYNC,           BUFFER_CUDA_VMM,
     BUFFER_CUDA_STITCHED, BUFFER_CUDA_VMM_PRIVATE, BUFFER_CUDA_STITCHED_PRIVATE};
 
-const Shape small_sum = {UCC_COLL_TYPE_ALLREDUCE, 1000},
-            large_sum = {UCC_COLL_TYPE_ALLREDUCE, 140000};
-
 Job traced_job(unsigned ranks)
 {
     Job job                                     = gpu_job(ranks);
@@ -479,8 +476,7 @@ TEST(CudaCollective, MemoryThatCannotBeMappedIsStagedAndTheLogSaysWhy)
 TEST(CudaCollective, AFailedLaunchFailsEveryRankAndTheTeamGoesOn)
 {
     ONLY_ON_THE_DOUBLE("fail on demand");
-    Job job       = gpu_job(3);
-    job.may_print = true;
+    Job job = noisy(gpu_job(3));
     run_on_gpu(job, [](Rank &rank) {
         GpuMemory memory(BUFFER_CUDA_ASYNC);
         {
@@ -496,14 +492,11 @@ TEST(CudaCollective, AFailedLaunchFailsEveryRankAndTheTeamGoesOn)
 
 TEST(CudaCollective, NothingIsWrittenAfterATimeout)
 {
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
         GpuMemory  memory;
         Collective sum(small_sum, rank.world, memory, memory);
-        ASSERT_OK(sum.start()); /* Its buffers are now mapped, so a late rank could use them. */
-        ASSERT_OK(sum.finish(rank));
-        sum.refill(1);
+        warm_up(rank, sum); /* So a late rank could use its buffers. */
         const std::string before = sum.snapshot();
         sum.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
         sum.args.timeout = rank.id == 0 ? 0.05 : 30;
@@ -521,8 +514,7 @@ TEST(CudaCollective, NothingIsWrittenAfterATimeout)
 
 TEST(CudaCollective, DifferentCountsFailOnEveryRank)
 {
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
         GpuMemory memory;
         for (const ucc_coll_type_t type : {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_ALLTOALLV}) {

@@ -7,21 +7,13 @@ namespace
 /* Returns whether the library got as far as that call of the driver. */
 bool fail_one_call(const char *function, unsigned successes, buffer_kind_t kind, size_t count)
 {
-    Job job         = gpu_job(2);
-    job.may_print   = true;
+    Job        job  = noisy(gpu_job(2));
     const auto play = [&](Rank &rank) {
-        GpuMemory      memory(kind);
-        const Shape    shape = {UCC_COLL_TYPE_ALLREDUCE, count, UCC_DT_FLOAT32};
-        Collective     call(shape, rank.world, memory, memory);
-        const unsigned before = DRIVER(cuda_double_calls)(function);
-
-        rank.doing(function + (" after " + std::to_string(successes)));
-        if (rank.id == 1)
-            DRIVER(cuda_double_fail)(function, successes);
-        const ucc_status_t status = call.run(rank);
-        if (DRIVER(cuda_double_calls)(function) > before + successes)
-            puts("it was reached");
-        DRIVER(cuda_double_fail)(function, 1U << 30);
+        GpuMemory    memory(kind);
+        const Shape  shape = {UCC_COLL_TYPE_ALLREDUCE, count, UCC_DT_FLOAT32};
+        Collective   call(shape, rank.world, memory, memory);
+        ucc_status_t status = UCC_INPROGRESS;
+        with_fault(rank, 1, function, successes, [&] { status = call.run(rank); });
 
         EXPECT_EQ(std::vector<uint64_t>(2, status == UCC_OK), rank.gather(status == UCC_OK));
         EXPECT_TRUE(call.sound(status));
@@ -30,7 +22,7 @@ bool fail_one_call(const char *function, unsigned successes, buffer_kind_t kind,
         check(rank, rank.world, shape, memory, memory);
     };
     run_on_gpu(job, play);
-    return !testing::Test::HasFailure() && mentions(job.log(1), {"it was reached"});
+    return met_fault(job, 1);
 }
 
 TEST(CudaExhaustion, TakesASlowerPathOrFailsOnEveryRank)
@@ -51,8 +43,7 @@ TEST(CudaExhaustion, TakesASlowerPathOrFailsOnEveryRank)
 TEST(CudaExhaustion, OfPinnedMemoryFailsOneTriggeredPost)
 {
     ONLY_ON_THE_DOUBLE("fail on demand");
-    Job job       = gpu_job(2);
-    job.may_print = true;
+    Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
         const ucc_ee_params_t params  = {UCC_EE_CUDA_STREAM, own_stream(), sizeof(CUstream)};
         ucc_coll_args_t       args    = {0, UCC_COLL_TYPE_BARRIER};

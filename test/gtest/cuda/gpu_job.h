@@ -11,6 +11,7 @@
 
 #include <filesystem>
 #include <map>
+#include <thread>
 
 inline bool on_real_gpu()
 {
@@ -53,6 +54,12 @@ inline Job gpu_job(unsigned ranks)
             std::filesystem::read_symlink("/proc/self/exe").parent_path() / "cuda/libcuda.so.1";
         ASSERT_TRUE(dlopen(on_real_gpu() ? "libcuda.so.1" : path.c_str(), RTLD_NOW)) << dlerror();
     };
+    return job;
+}
+
+inline Job noisy(Job job)
+{
+    job.may_print = true;
     return job;
 }
 
@@ -118,9 +125,48 @@ public:
     }
     void end() const { __atomic_store_n(word, 1, __ATOMIC_RELEASE); }
 
+    /* For a thread that will itself wait for the stream. */
+    std::thread end_after(useconds_t microseconds) const
+    {
+        return std::thread([this, microseconds] {
+            usleep(microseconds);
+            end();
+        });
+    }
+
 private:
     uint64_t *word = nullptr;
 };
+
+inline const Shape small_sum = {UCC_COLL_TYPE_ALLREDUCE, 1000},
+                   large_sum = {UCC_COLL_TYPE_ALLREDUCE, 140000};
+
+/* After this its buffers are mapped, and hold input again. */
+inline void warm_up(const Rank &rank, Collective &call)
+{
+    ASSERT_OK(call.run(rank));
+    call.refill(1);
+}
+
+/* On the double: within `calls`, the victim's driver fails that function after `successes`. */
+inline void with_fault(const Rank &rank, unsigned victim, const char *function, unsigned successes,
+                       const std::function<void()> &calls)
+{
+    const unsigned before = DRIVER(cuda_double_calls)(function);
+    rank.doing(function + (" after " + std::to_string(successes)));
+    if (rank.id == victim)
+        DRIVER(cuda_double_fail)(function, successes);
+    calls();
+    if (DRIVER(cuda_double_calls)(function) > before + successes)
+        puts("it was reached");
+    DRIVER(cuda_double_fail)(function, 1U << 30);
+}
+
+/* Whether the job went well, and the library got as far as that fault. */
+inline bool met_fault(const Job &job, unsigned victim)
+{
+    return !testing::Test::HasFailure() && mentions(job.log(victim), {"it was reached"});
+}
 
 inline Matrix matrix_of(Allocator &src, Allocator &dst, size_t most_bytes = 100 << 10)
 {

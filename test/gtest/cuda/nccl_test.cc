@@ -170,12 +170,6 @@ void run(const Job &job, const Body &body)
     });
 }
 
-Job noisy(Job job)
-{
-    job.may_print = true;
-    return job;
-}
-
 class CudaNccl : public testing::TestWithParam<Mode>
 {
 protected:
@@ -426,10 +420,7 @@ TEST(CudaNcclStreams, CallsReturnBeforeTheirStreamGetsThereAndAKernelMayBeLoaded
         }
         gpu_copy(output, data, sizeof(int));
         ASSERT_NCCL(settle(comm));
-        std::thread timer([&] {
-            usleep(me ? 50000 : 0);
-            kernel.end();
-        });
+        std::thread timer = kernel.end_after(me ? 50000 : 0);
         gpu_rewrite(&scratch);
         timer.join();
         EXPECT_EQ(Ints{41 << 9}, output.read());
@@ -447,10 +438,7 @@ TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
         warm_up(comm, data);
 
         const Obstacle kernel;
-        std::thread    timer([&] {
-            usleep(me ? 50000 : 0);
-            kernel.end();
-        });
+        std::thread    timer = kernel.end_after(me ? 50000 : 0);
         gpu_copy(data, input, sizeof(int));
         gpu_copy(own, input, sizeof(int));
         ncclGroupStart();
@@ -586,10 +574,11 @@ TEST(CudaNcclStreams, AnAbortFailsAPeersQueuedCallWhichDestroyThenReports)
         for (int i = 0; i < 3; i++)
             ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
         rank.meet();
-        std::thread timer([&] { /* An abort frees GPU memory, and so waits for its own streams. */
-                                while (me == 1 && !rank.word(0))
-                                    usleep(100);
-                                kernel.end();
+        /* An abort frees GPU memory, and so waits for its own streams. */
+        std::thread timer([&] {
+            while (me == 1 && !rank.word(0))
+                usleep(100);
+            kernel.end();
         });
         if (me == 1) {
             ASSERT_NCCL(ncclCommAbort(std::exchange(comm, nullptr)));
