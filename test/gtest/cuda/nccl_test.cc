@@ -434,6 +434,7 @@ TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
         CUstream other;
         ASSERT_CUDA(cuStreamCreate, &other, CU_STREAM_NON_BLOCKING);
         const Array input(Ints{20 + me}), data(Ints{0}), beside(Ints{1}), own(Ints{0});
+        const Array apart(Ints{1});
         gpu_copy(own, data, sizeof(int));
         warm_up(comm, data);
 
@@ -442,6 +443,7 @@ TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
         gpu_copy(data, input, sizeof(int));
         gpu_copy(own, input, sizeof(int));
         ncclGroupStart();
+        ASSERT_NCCL(ncclAllReduce(apart, apart, 1, ncclInt, ncclSum, comm, other));
         ASSERT_NCCL(ncclSend(beside, 1, ncclInt, me, comm, other));
         ASSERT_NCCL(ncclRecv(own, 1, ncclInt, me, comm, stream()));
         ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
@@ -449,6 +451,7 @@ TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
         timer.join();
         EXPECT_EQ(Ints{41}, data.read());
         EXPECT_EQ(Ints{1}, own.read());
+        EXPECT_EQ(Ints{2}, apart.read());
     });
 }
 
@@ -608,6 +611,29 @@ TEST(CudaNcclStreams, AProcessMayExitAsSoonAsItsCallHasReturned)
             static ncclComm_t volatile kept;
             kept = std::exchange(comm, kept); /* For the leak check. */
         }
+    });
+}
+
+TEST(CudaNcclStreams, AProcessMayExitWhileACallWaitsForAPeer)
+{
+    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
+        static ncclComm_t     eager; /* These two stay for the leak check. */
+        static const Array<> &data   = *new Array(Ints{1});
+        ncclConfig_t          config = nonblocking();
+        const ncclResult_t    result = ncclCommSplit(comm, 0, me, &eager, &config);
+        ASSERT_NCCL(result == ncclInProgress ? settle(eager) : result);
+        rank.meet();
+        if (me == 0) {
+            EXPECT_EQ(ncclInProgress, ncclRecv(data, 1, ncclInt, 1, eager, stream()));
+            return;
+        }
+        while (!rank.gone(0))
+            usleep(1000);
+        ncclRecv(data, 1, ncclInt, 0, eager, stream());
+        EXPECT_REFUSAL(ncclRemoteError, settle(eager), "rank 0");
+        /* Its abort or its goodbye may come first. Had its call stayed open, neither would. */
+        EXPECT_FALSE(mentions(ncclGetLastError(nullptr), {"has died"}));
+        ASSERT_NCCL(ncclCommAbort(eager));
     });
 }
 
