@@ -221,22 +221,36 @@ TEST(CudaCollective, EachGpuDoesItsShare)
     });
 }
 
+/* However the ranks are scheduled, the worker sees its kernel wait for longer than a switch. */
+void run_with_a_switch(Rank &rank, Collective &call)
+{
+    rank.meet();
+    usleep(300); /* Time for a kernel of the caller's. */
+    DRIVER(cuda_double_stall)(true);
+    ASSERT_OK(call.start());
+    for (unsigned look = 0; look < 3; look++) {
+        rank.meet();
+        usleep(300);
+        rank.poll();
+    }
+    DRIVER(cuda_double_stall)(false);
+    ASSERT_OK(call.finish(rank));
+}
+
 TEST(CudaCollective, SmallCallsTakeTheHostWhileEachKernelCostsASwitch)
 {
     ONLY_ON_THE_DOUBLE("switch on demand");
     for (const bool has_host_path : {true, false}) {
         Job job = traced_job(2);
-        job.env("CUDA_DOUBLE_SWITCHES", "y").env("UCC_TL_CUDA_HOST_UP_TO", "64K");
+        job.env("UCC_TL_CUDA_HOST_UP_TO", "64K");
         if (!has_host_path)
             job.env("UCC_TL_SHM_TUNE", "allreduce:0").env("UCC_TL_UCP_TUNE", "allreduce:0");
         run_on_gpu(job, [=](Rank &rank) {
             GpuMemory memory;
             for (const Shape &shape : {small_sum, large_sum}) {
                 Collective sum(shape, rank.world, memory, memory);
-                for (unsigned i = 0; i < 40; i++) {
-                    usleep(300); /* Time for a kernel of the caller's. */
-                    ASSERT_OK(sum.run(rank));
-                }
+                for (unsigned i = 0; i < 40; i++)
+                    run_with_a_switch(rank, sum);
                 EXPECT_TRUE(sum.correct());
                 const unsigned direct = served_by_gpu(rank);
                 if (has_host_path && shape.count == small_sum.count)

@@ -3,9 +3,7 @@
  * Device addresses fault when the CPU touches them. Their bytes lie in a shadow range, in memfds,
  * which other processes map. A thread runs the streams. As on a real GPU, freeing memory, closing a
  * handle and loading a kernel wait for every stream, and the last keeps other threads from starting
- * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs. With
- * CUDA_DOUBLE_SWITCHES, each kernel starts a millisecond late, as if another process had the GPU.
- */
+ * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs. */
 #include "double.h"
 
 #include "emulate.h"
@@ -75,7 +73,7 @@ struct Driver {
     std::recursive_mutex        lock;
     std::condition_variable_any changed;
     std::thread                 runner;
-    bool                        ending  = false;
+    bool                        ending = false, stalled = false;
     unsigned                    loaders = 0;
     std::vector<CUctx_st>       contexts; /* Empty until cuInit. */
     CUdeviceptr                 arena = 0;
@@ -392,6 +390,12 @@ void cuda_double_fail(const char *function, unsigned successes)
 {
     const std::lock_guard guard(driver.lock);
     driver.fail_at[function] = driver.calls[function] + successes + 1;
+}
+
+void cuda_double_stall(bool stalled)
+{
+    const std::lock_guard guard(driver.lock);
+    driver.stalled = stalled;
 }
 
 unsigned cuda_double_calls(const char *function)
@@ -907,9 +911,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned jobs, unsigned, 
     if (strncmp(name, "tutti_", strlen("tutti_")) != 0)
         return CUDA_SUCCESS;
     const cuda_work_t work = *static_cast<const cuda_work_t *>(parameters[0]);
-    const auto        now  = std::chrono::steady_clock::now;
-    const auto due = now() + std::chrono::milliseconds(getenv("CUDA_DOUBLE_SWITCHES") ? 1 : 0);
-    return enqueue(stream, [=] { return now() >= due && run_kernel(name, work, jobs); });
+    return enqueue(stream, [=] { return !driver.stalled && run_kernel(name, work, jobs); });
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-*) */

@@ -7,6 +7,9 @@ extern "C" {
 /* The function of that name fails once, after `successes` more calls. */
 void cuda_double_fail(const char *function, unsigned successes);
 
+/* While this is set no kernel starts, as if another process had the GPU. */
+void cuda_double_stall(bool stalled);
+
 /* How often the function of that name has been called. */
 unsigned cuda_double_calls(const char *function);
 
