@@ -1,12 +1,12 @@
 /* Creates and destroys contexts, and answers for their attributes. */
 #include "core/context.h"
 
-#include "core/control.h"
-#include "core/oob.h"
-#include "core/run.h"
-#include "core/team.h"
-#include "core/trace.h"
-#include "core/watch.h"
+#include "core/coll/run.h"
+#include "core/coll/trace.h"
+#include "core/fault/control.h"
+#include "core/fault/watchdog.h"
+#include "core/team/team.h"
+#include "core/wireup/oob.h"
 #include "utils/hash.h"
 #include "utils/log.h"
 
@@ -38,8 +38,8 @@ static void contexts_disown(void)
     ucc_context_h context;
     LIST_FOREACH (context, &contexts, entry) {
         context->forked = true;
-        tutti_courier_disown(&context->courier);
-        tutti_lifelines_disown(&context->lifelines);
+        tutti_fdpass_disown(&context->fdpass);
+        tutti_keepalives_disown(&context->keepalives);
     }
     contexts_release();
 }
@@ -56,9 +56,9 @@ static void transport_turn_off(tutti_transport_t *transport, const char *reason)
         transport->reason = context_no_memory;
 }
 
-/* Whether another TL outbids `transport` for every message to a near peer. */
-static bool context_covers_near(const struct ucc_context *context,
-                                const tutti_transport_t  *transport)
+/* Whether another TL outbids `transport` for every message to a local peer. */
+static bool context_covers_local(const struct ucc_context *context,
+                                 const tutti_transport_t  *transport)
 {
     for (unsigned i = 0; i < context->n_transports && !transport->tune->count; i++) {
         const tutti_transport_t *other = &context->transports[i];
@@ -78,7 +78,7 @@ static void transport_open(ucc_context_h context, tutti_transport_t *transport)
         .id              = context->id,
         .estimated_peers = context->settings->estimated_eps,
     };
-    params.near_covered = context_covers_near(context, transport);
+    params.near_covered = context_covers_local(context, transport);
     if (tl->context_shared_bytes)
         params.shared = context->segment.base + transport->shared_offset;
     if (tl->context_create && tl->context_create(&params, &transport->state) != UCC_OK) {
@@ -117,7 +117,7 @@ static size_t context_list_transports(ucc_context_h context)
 static ucc_status_t context_open_transports(ucc_context_h context)
 {
     const size_t shared = context_list_transports(context);
-    if (tutti_courier_open(&context->courier, context->id) != UCC_OK ||
+    if (tutti_fdpass_open(&context->fdpass, context->id) != UCC_OK ||
         tutti_segment_create(&context->segment, shared, &context->segment_fd) != UCC_OK) {
         for (unsigned i = 0; i < context->n_transports; i++) {
             tutti_transport_t *transport = &context->transports[i];
@@ -185,7 +185,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
         return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot draw a context's id: %m");
     if (sched_getaffinity(0, sizeof(context->own_cpus), &context->own_cpus) < 0)
         memset(&context->own_cpus, 0xff, sizeof(context->own_cpus)); /* More than a set holds. */
-    context->near_cpus = context->own_cpus;
+    context->local_cpus = context->own_cpus;
 
     if ((status = context_open_transports(context)) != UCC_OK ||
         (status = tutti_address_pack(context)) != UCC_OK ||
@@ -194,10 +194,10 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
         return status;
     if (params->mask & UCC_CONTEXT_PARAM_FIELD_OOB) {
         context->n_endpoints = params->oob.n_oob_eps;
-        if (!(context->endpoints = calloc(context->n_endpoints, sizeof(tutti_contact_t *))))
+        if (!(context->endpoints = calloc(context->n_endpoints, sizeof(tutti_proc_t *))))
             return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's endpoints");
     }
-    if (!(context->self = tutti_contact_add(context, context->address)))
+    if (!(context->self = tutti_proc_add(context, context->address)))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's own contact");
     return UCC_OK;
 }
@@ -206,15 +206,16 @@ static void context_free(ucc_context_h context)
 {
     tutti_teams_end(context);
     tutti_trace_close(context);
-    if (context->segment.base) /* The watch's probe reads it after it finds our beacon closed. */
+    if (context->segment
+            .base) /* The watchdog's probe reads it after it finds our liveness socket closed. */
         TUTTI_RELEASE(((tutti_segment_head_t *)context->segment.base)->said_goodbye, true);
-    tutti_loss_probe(context, 0); /* Nobody waits for a peer that has left already. */
+    tutti_detector_probe(context, 0); /* Nobody waits for a peer that has left already. */
     tutti_control_goodbye(context);
-    tutti_contact_t *contact;
-    SLIST_FOREACH(contact, &context->near, entry)
-    tutti_contact_release(contact);
-    SLIST_FOREACH(contact, &context->far, entry)
-    tutti_contact_release(contact);
+    tutti_proc_t *proc;
+    SLIST_FOREACH(proc, &context->local, entry)
+    tutti_proc_release(proc);
+    SLIST_FOREACH(proc, &context->remote, entry)
+    tutti_proc_release(proc);
     for (unsigned i = 0; i < context->n_transports; i++) {
         const tutti_transport_t *transport = &context->transports[i];
         if (!transport->reason && transport->attr.mask && transport->tl->context_destroy)
@@ -226,10 +227,10 @@ static void context_free(ucc_context_h context)
     tutti_teams_free(context);
     tutti_runs_free(context);
     tutti_control_free(context);
-    tutti_contacts_free(context);
+    tutti_procs_free(context);
     tdestroy(context->setup_counts, free);
-    tutti_courier_close(&context->courier);
-    tutti_lifelines_close(&context->lifelines);
+    tutti_fdpass_close(&context->fdpass);
+    tutti_keepalives_close(&context->keepalives);
     tutti_segment_unmap(&context->segment);
     if (context->segment_fd >= 0)
         close(context->segment_fd);
@@ -251,8 +252,8 @@ static ucc_context_h context_new(ucc_lib_h lib, const ucc_context_params_t *para
     context->type = params->mask & UCC_CONTEXT_PARAM_FIELD_TYPE ? params->type : UCC_CONTEXT_SHARED;
     context->sync_type  = params->mask & UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE ? params->sync_type
                                                                            : UCC_NO_SYNC_COLLECTIVES;
-    context->segment_fd = context->courier.listener = context->courier.beacon = -1;
-    tutti_lifelines_init(&context->lifelines);
+    context->segment_fd = context->fdpass.listener = context->fdpass.liveness = -1;
+    tutti_keepalives_init(&context->keepalives);
     pthread_mutex_init(&context->lock, NULL);
     TAILQ_INIT(&context->busy);
     TAILQ_INIT(&context->teams);
@@ -273,7 +274,7 @@ static ucc_status_t context_exchange(ucc_context_h context, const ucc_oob_coll_t
            UCC_INPROGRESS)
         sched_yield();
     for (uint32_t i = 0; context && i < context->n_endpoints && status == UCC_OK; i++)
-        status = tutti_oob_contact(&oob, context, i, &context->endpoints[i]);
+        status = tutti_oob_proc(&oob, context, i, &context->endpoints[i]);
     tutti_oob_free(&oob);
     return status;
 }

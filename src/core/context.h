@@ -1,12 +1,12 @@
-/* A context: its transports, the contacts that it knows, and its teams. */
+/* A context: its transports, the peers that it knows, and its teams. */
 #ifndef TUTTI_CORE_CONTEXT_H
 #define TUTTI_CORE_CONTEXT_H
 
-#include "core/courier.h"
 #include "core/lib.h"
-#include "core/lifeline.h"
-#include "core/peer.h"
-#include "core/pool.h"
+#include "core/wireup/fdpass.h"
+#include "core/wireup/keepalive.h"
+#include "core/wireup/pool.h"
+#include "core/wireup/proc.h"
 #include "utils/macros.h"
 
 #include <pthread.h>
@@ -29,9 +29,9 @@ typedef struct tutti_transport {
 
 /* The context's segment starts with this. */
 typedef struct tutti_segment_head {
-    bool         said_goodbye;
-    bool         found_dead; /* Set by a peer. A TL may see a death before the beacon goes out. */
-    bool         jammed;     /* See jam.h. */
+    bool said_goodbye;
+    bool found_dead; /* Set by a peer. A TL may see a death before the liveness socket goes out. */
+    bool jammed;     /* See jam.h. */
     uint64_t     failed_setups[TUTTI_FAILED_SETUPS]; /* A copy, for peers that we cannot answer. */
     tutti_pool_t pool;
 } tutti_segment_head_t;
@@ -39,7 +39,7 @@ typedef struct tutti_segment_head {
 struct ucc_context {
     /* What every poll reads. */
     bool     threaded;
-    bool     crowded;    /* Our near contacts and we outnumber our cores. */
+    bool     crowded;    /* Our local peers and we outnumber our cores. */
     unsigned idle_polls; /* In a row, while a request waited. */
     uint32_t wanted;     /* Transports that some waiting request needs polled. */
     uint64_t calls;      /* Started so far. */
@@ -60,20 +60,20 @@ struct ucc_context {
     LIST_ENTRY(ucc_context) entry;
     bool forked; /* We are a child's copy, and must leave the parent's state alone. */
 
-    uint64_t          id;
-    tutti_address_t  *address;
-    tutti_courier_t   courier;
-    tutti_lifelines_t lifelines;
-    tutti_segment_t   segment;
-    int               segment_fd;
+    uint64_t           id;
+    tutti_address_t   *address;
+    tutti_fdpass_t     fdpass;
+    tutti_keepalives_t keepalives;
+    tutti_segment_t    segment;
+    int                segment_fd;
 
-    void *contact_tree;
-    SLIST_HEAD(, tutti_contact) near, far;
-    tutti_contact_t  *self;
-    tutti_contact_t **endpoints; /* By the context's out-of-band endpoint, if it has one. */
-    uint32_t          n_endpoints;
-    unsigned          n_met;
-    cpu_set_t         own_cpus, near_cpus;
+    void *proc_tree;
+    SLIST_HEAD(, tutti_proc) local, remote;
+    tutti_proc_t  *self;
+    tutti_proc_t **endpoints; /* By the context's out-of-band endpoint, if it has one. */
+    uint32_t       n_endpoints;
+    unsigned       n_met;
+    cpu_set_t      own_cpus, local_cpus;
 
     TAILQ_HEAD(, ucc_team) teams;
     TAILQ_HEAD(, ucc_team) retiring; /* Destroyed, but a TL or a message still needs them. */
@@ -91,11 +91,11 @@ struct ucc_context {
     uint64_t              refused;
     uint64_t              calls_at_tick;
     double                probe_at;
-    double                pinged_at, pinging_since; /* Neighbours that have no lifeline. */
-    bool                  saw_tags; /* Peers learn of tagged calls only by asking. */
-    bool                  losses;   /* Some contact is lost, and the watch has not dealt with it. */
-    bool                  bereaved; /* A process on our machine has died. */
-    unsigned suspicions; /* The checks for a jam that are due: one may have begun too early. */
+    double   pinged_at, pinging_since; /* Neighbours that have no keepalive connection. */
+    bool     saw_tags;                 /* Peers learn of tagged calls only by asking. */
+    bool     losses;      /* Some peer is lost, and the watchdog has not dealt with it. */
+    bool     local_death; /* A process on our machine has died. */
+    unsigned suspicions;  /* The checks for a jam that are due: one may have begun too early. */
 };
 
 static inline void tutti_context_lock(ucc_context_h context)

@@ -2,8 +2,8 @@
 #ifndef TUTTI_CORE_LIB_H
 #define TUTTI_CORE_LIB_H
 
-#include "core/settings.h"
-#include "core/tune.h"
+#include "core/config/settings.h"
+#include "core/config/tune.h"
 
 struct ucc_lib_info {
     ucc_thread_mode_t    thread_mode;

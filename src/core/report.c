@@ -1,7 +1,7 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
 #include "algorithms/tiered.h"
 #include "core/context.h"
-#include "core/memory.h"
+#include "core/mem/memory.h"
 #include "utils/names.h"
 #include "utils/text.h"
 

@@ -2,7 +2,7 @@
 #include "harness/job.h"
 
 extern "C" {
-#include "core/datatype.h"
+#include "core/mem/datatype.h"
 }
 #include "components/mc/cpu/kernels.h"
 

@@ -19,7 +19,7 @@ lib_ucc_libucc_mc_cpu_so_SOURCES = src/components/mc/cpu/cpu.c $(cpu_kernel_sour
 lib_ucc_libucc_mc_cpu_so_LDADD   = $(LIBUCC)
 lib_ucc_libucc_mc_cpu_so_LDFLAGS = $(LINK_PLUGIN)
 
-gtest_sources += test/gtest/datatype_test.cc test/gtest/kernels_test.cc src/core/datatype.c \
+gtest_sources += test/gtest/datatype_test.cc test/gtest/kernels_test.cc src/core/mem/datatype.c \
 	$(cpu_kernel_sources)
 
 EXTRA_PROGRAMS        += bench/kernels

@@ -1,0 +1,120 @@
+/* Ranks a team's TLs for each collective and size, by their scores and the user's TUNE rules. */
+#include "core/coll/select.h"
+
+#include "core/team/team.h"
+#include "utils/hash.h"
+
+typedef struct {
+    unsigned       index, score;
+    tutti_choice_t choice;
+} select_bid_t;
+
+size_t tutti_select_room(const struct ucc_context *context)
+{
+    size_t room = TUTTI_COLL_TYPE_COUNT;
+    for (unsigned i = 0; i < context->n_transports; i++)
+        room += 2 * context->transports[i].tune->count;
+    return room;
+}
+
+uint64_t tutti_select_hash(const tutti_tune_t *tune)
+{
+    uint64_t hash = 0;
+    for (const tutti_tune_rule_t *rule = tune->rules; rule != tune->rules + tune->count; rule++) {
+        const uint64_t words[] = {rule->coll_type,
+                                  rule->mem_types,
+                                  rule->min_bytes,
+                                  rule->max_bytes,
+                                  rule->min_ranks,
+                                  rule->max_ranks,
+                                  rule->has_score ? rule->score + 1ULL : 0,
+                                  rule->choice.radix};
+        for (size_t i = 0; i < sizeof(words) / sizeof(*words); i++)
+            hash = tutti_hash(hash, words[i]);
+        if (rule->choice.algorithm)
+            hash = tutti_hash_text(hash, tutti_algorithm_name(rule->choice.algorithm));
+    }
+    return hash;
+}
+
+/* Ranks may differ in memory type, so a call's own cannot steer the choice. A rule counts for a TL
+ * if it names the memory that the TL is there for. */
+static bool select_applies(const tutti_tune_rule_t *rule, const tutti_transport_t *transport,
+                           ucc_coll_type_t type, uint32_t ranks)
+{
+    const uint64_t host   = UCC_BIT(UCC_MEMORY_TYPE_HOST);
+    const uint64_t memory = transport->attr.mem_types & host ? host : transport->attr.mem_types;
+    return rule->coll_type == type && (rule->mem_types & memory) && rule->min_ranks <= ranks &&
+           ranks <= rule->max_ranks;
+}
+
+/* A TL's bid for calls of `bytes`. Lowers `*max_bytes` to the last size for which it holds. */
+static select_bid_t select_bid(ucc_team_h team, unsigned index, ucc_coll_type_t type, size_t bytes,
+                               size_t *max_bytes)
+{
+    const tutti_transport_t *transport = &team->context->transports[index];
+    select_bid_t             bid       = {.index = index, .score = transport->tl->score};
+    for (size_t i = 0; i < transport->tune->count; i++) {
+        const tutti_tune_rule_t *rule = &transport->tune->rules[i];
+        if (!select_applies(rule, transport, type, team->size) || rule->max_bytes < bytes)
+            continue;
+        if (rule->min_bytes > bytes) {
+            *max_bytes = MIN(*max_bytes, rule->min_bytes - 1);
+            continue;
+        }
+        *max_bytes = MIN(*max_bytes, rule->max_bytes);
+        if (rule->has_score)
+            bid.score = rule->score;
+        if (rule->choice.algorithm)
+            bid.choice = rule->choice;
+    }
+    return bid;
+}
+
+static void select_route(ucc_team_h team, ucc_coll_type_t type, size_t bytes, tutti_route_t *route)
+{
+    select_bid_t bids[TUTTI_MAX_TLS];
+    unsigned     count = 0;
+
+    *route = (tutti_route_t){.max_bytes = SIZE_MAX};
+    for (unsigned i = 0; i < team->context->n_transports; i++) {
+        if (!((team->direct | team->messages) >> i & 1))
+            continue;
+        const select_bid_t bid = select_bid(team, i, type, bytes, &route->max_bytes);
+        if (!bid.score)
+            continue;
+        unsigned at = count++;
+        for (; at > 0 && bids[at - 1].score < bid.score; at--)
+            bids[at] = bids[at - 1];
+        bids[at] = bid;
+    }
+    /* The first TL whose messages reach every member takes whatever is left, so the list ends
+     * there. */
+    for (unsigned i = 0; i < count && !route->remote; i++) {
+        const unsigned     index     = bids[i].index;
+        tutti_transport_t *transport = &team->context->transports[index];
+        const bool         messages  = team->messages >> index & 1;
+        if ((team->direct >> index & 1) && (transport->tl->coll_types & type) &&
+            !(messages && bids[i].choice.algorithm) && route->n_direct < TUTTI_MAX_DIRECT)
+            route->direct[route->n_direct++] = &team->tls[index];
+        if (messages && !route->local)
+            route->local = transport;
+        if (messages && (team->one_machine || transport->tl->reach == TUTTI_REACH_ANY)) {
+            route->remote = transport;
+            route->choice = bids[i].choice;
+        }
+    }
+}
+
+void tutti_select_build(ucc_team_h team)
+{
+    tutti_route_t *route = team->route_table;
+    for (unsigned coll = 0; coll < TUTTI_COLL_TYPE_COUNT; coll++) {
+        team->routes[coll] = route;
+        size_t bytes       = 0;
+        do {
+            select_route(team, (ucc_coll_type_t)UCC_BIT(coll), bytes, route);
+            bytes = route++->max_bytes + 1;
+        } while (bytes);
+    }
+}

@@ -1,0 +1,141 @@
+/* Ends one rank's part in a team, and tells the others why. */
+#include "core/fault/abort.h"
+
+#include "core/fault/watchdog.h"
+#include "core/team/setup.h"
+
+#include <ucc/api/tutti_ext.h>
+
+/* For peers to let go of our messages. One that polls takes a few milliseconds. */
+#define ABORT_PATIENCE_SECONDS 1.0
+
+/* Partner: abort_write. */
+static const tutti_notice_t *abort_read(ucc_team_h team)
+{
+    return TUTTI_ACQUIRE(team->notice->by) ? team->notice : NULL;
+}
+
+static void abort_write(tutti_notice_t *to, const tutti_notice_t *notice)
+{
+    if (__atomic_exchange_n(&to->claimed, 1, __ATOMIC_RELAXED))
+        return;
+    to->done = notice->done;
+    snprintf(to->reason, sizeof(to->reason), "%.*s", (int)sizeof(to->reason) - 1, notice->reason);
+    TUTTI_RELEASE(to->by, notice->by);
+}
+
+const tutti_notice_t *tutti_abort_notice(ucc_team_h team)
+{
+    const tutti_notice_t *notice  = abort_read(team);
+    ucc_team_h            machine = team->subteams[TUTTI_SUBTEAM_MACHINE];
+    return notice || !machine ? notice : abort_read(machine);
+}
+
+void tutti_abort_hear(ucc_team_h team, const tutti_notice_t *notice)
+{
+    if (notice->by > team->size || TUTTI_ACQUIRE(team->notice->by))
+        return;
+    abort_write(team->notice, notice);
+    if (team->subteams[TUTTI_SUBTEAM_MACHINE])
+        abort_write(team->subteams[TUTTI_SUBTEAM_MACHINE]->notice, notice);
+    if (team->notice == &team->own_notice)
+        tutti_control_spread_notice(team);
+}
+
+ucc_status_t tutti_abort_report(ucc_team_h team)
+{
+    const tutti_notice_t  *notice  = team->aborted ? &team->own_notice : tutti_abort_notice(team);
+    const tutti_address_t *address = team->members[notice->by - 1].proc->address;
+    return tutti_fail(UCC_ERR_IO_ERROR,
+                      "rank %u of a team of %u (host %s, pid %d) has aborted it: %s",
+                      notice->by - 1, team->size, address->host, address->pid, notice->reason);
+}
+
+static void abort_creation(ucc_team_h team, const char *reason)
+{
+    const ucc_status_t status =
+        tutti_fail(UCC_ERR_IO_ERROR, "rank %u has aborted the making of a team of %u: %.*s",
+                   team->rank, team->size, TUTTI_ABORT_REASON_BYTES - 1, reason);
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
+        if (team->subteams[i] && team->subteams[i]->status == UCC_INPROGRESS)
+            tutti_setup_fail(team->subteams[i], status);
+    }
+    tutti_setup_fail(team, status);
+}
+
+/* Returns whether the team's calls have ended within the time. */
+static bool abort_drain(ucc_team_h team)
+{
+    for (const double end = tutti_now() + ABORT_PATIENCE_SECONDS;; sched_yield()) {
+        bool       moved   = false;
+        const bool running = tutti_team_advance(team, &moved);
+        if ((!running && tutti_control_flushed(team->context)) || tutti_now() > end)
+            return !running;
+        tutti_context_poll(team->context, UINT32_MAX);
+        tutti_watchdog_tick(team->context);
+    }
+}
+
+/* UCX lets go of a message that its peer does not answer only when their connection is closed. */
+static void abort_cut_off(ucc_team_h team)
+{
+    for (tutti_request_t *request = tutti_request_after(team, NULL); request;
+         request                  = tutti_request_after(team, request)) {
+        uint32_t ranks[TUTTI_MAX_AWAITED];
+        for (uint32_t round = 0; round <= team->size / TUTTI_MAX_AWAITED; round++) {
+            for (unsigned i = tutti_awaited_entangled(request, ranks); i-- > 0;)
+                tutti_proc_release(team->members[ranks[i]].proc);
+        }
+    }
+}
+
+void tutti_abort_announce(ucc_team_h team, const char *reason)
+{
+    tutti_notice_t notice = {.claimed = 1, .by = 1 + team->rank, .done = team->pulse->done};
+    snprintf(notice.reason, sizeof(notice.reason), "%.*s", (int)sizeof(notice.reason) - 1, reason);
+    if (team->pulses) /* Those who have finished making the team may use it before we do. */
+        abort_write((tutti_notice_t *)team->segment.base, &notice);
+    tutti_abort_hear(team, &notice);
+    team->own_notice = notice;
+}
+
+void tutti_abort_begin(ucc_team_h team, const char *reason)
+{
+    tutti_abort_announce(team, reason);
+    team->aborted = team->untidy = true;
+    tutti_requests_fail(team, tutti_abort_report);
+}
+
+static ucc_status_t abort_calls(ucc_team_h team, const char *reason)
+{
+    if (team->status == UCC_OK && team->size)
+        tutti_abort_begin(team, reason);
+    if (abort_drain(team))
+        return UCC_OK;
+    abort_cut_off(team);
+    bool moved = false;
+    return tutti_team_advance(team, &moved) ? UCC_INPROGRESS : UCC_OK;
+}
+
+ucc_status_t tutti_team_abort(ucc_team_h team, const char *reason)
+{
+    if (!team || !team->context || team->destroyed)
+        return tutti_team_refuse(team, "tutti_team_abort");
+    ucc_context_h context = team->context;
+    ucc_status_t  status  = UCC_OK;
+    if (context->forked)
+        return UCC_OK;
+    if (!reason)
+        reason = "no reason given";
+
+    tutti_context_lock(context);
+    if (team->status == UCC_INPROGRESS) /* Members hear of a failure only once it has begun. */
+        tutti_setup_advance(team);
+    if (team->status == UCC_INPROGRESS)
+        abort_creation(team, reason);
+    else
+        status = abort_calls(team, reason);
+    tutti_context_unlock(context);
+    tutti_requests_call_back(context);
+    return status;
+}

@@ -1,0 +1,51 @@
+/* Traces a wait back to the rank that causes it, where no shared memory shows who is late.
+ *
+ * Each rank asks those that it waits for. One that is waiting too answers with its own straggler,
+ * and the one that has been missing longest is passed on. */
+#ifndef TUTTI_CORE_AWAITED_H
+#define TUTTI_CORE_AWAITED_H
+
+#include <stdint.h>
+
+#define TUTTI_MAX_AWAITED 16
+#define TUTTI_RANKS_TEXT  (TUTTI_MAX_AWAITED * 12 + 8)
+
+struct tutti_report;
+struct tutti_request;
+
+/* A rank that has not come to a call, or does not answer. */
+typedef struct tutti_straggler {
+    uint32_t rank;
+    float    seconds; /* For so long. 0 where none is known. */
+} tutti_straggler_t;
+
+typedef struct tutti_awaited_rank {
+    uint32_t rank;
+    double   missing_since;   /* 0 if it has answered the last question from within a call. */
+    tutti_straggler_t behind; /* What it said then. */
+} tutti_awaited_rank_t;
+
+typedef struct tutti_awaited {
+    unsigned             count;
+    tutti_awaited_rank_t list[TUTTI_MAX_AWAITED];
+} tutti_awaited_t;
+
+/* Lists some of the team's ranks that the request is known to wait for. */
+unsigned tutti_awaited_ranks(const struct tutti_request *request,
+                             uint32_t                    ranks[TUTTI_MAX_AWAITED]);
+
+/* The same, of only those whose transport holds a message of the request. */
+unsigned tutti_awaited_entangled(const struct tutti_request *request,
+                                 uint32_t                    ranks[TUTTI_MAX_AWAITED]);
+
+/* Writes, say, "rank 2 (host a, pid 7)": the straggler if one is known, or else the awaited. */
+const char *tutti_awaited_text(const struct tutti_request *request, char text[TUTTI_RANKS_TEXT]);
+
+/* These ranks are now asked about a request that stands still, in place of earlier ones. */
+void tutti_awaited_ask(struct tutti_request *request, const uint32_t *ranks, unsigned count,
+                       double now);
+void tutti_awaited_hear(struct tutti_request *request, uint32_t rank,
+                        const struct tutti_report *report);
+tutti_straggler_t tutti_awaited_worst(const struct tutti_request *request);
+
+#endif

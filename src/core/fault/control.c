@@ -1,0 +1,341 @@
+/* Sends and serves control messages. None is essential to a call that goes well, and one that is
+ * lost for want of memory is sent again by a later tick. */
+#include "core/fault/control.h"
+
+#include "core/coll/hierarchy.h"
+#include "core/coll/sequence.h"
+#include "core/fault/watchdog.h"
+#include "core/team/setup.h"
+#include "core/wireup/tags.h"
+
+#include <stdlib.h>
+
+/* Limits what piles up for a peer that does not call progress. */
+#define CONTROL_MAX_UNSENT 4096
+/* Destroyed teams that we can still answer for. For older ones, a peer waits some seconds. */
+#define CONTROL_DEPARTURES 16
+/* The longest that a context waits to hand its goodbyes to the transport. */
+#define CONTROL_GOODBYE_SECONDS 1.0
+
+typedef enum {
+    CONTROL_ASK,
+    CONTROL_ANSWER,
+    CONTROL_ASK_SETUP,
+    CONTROL_SETUP_FAILED,
+    CONTROL_INVITE,
+    CONTROL_RECALL,
+    CONTROL_NEWS, /* Only `dead` or `notice`. */
+    CONTROL_GOODBYE
+} control_kind_t;
+
+typedef struct {
+    control_kind_t kind;
+    uint32_t       rank; /* Of the member that is asked. */
+    uint64_t       from, team;
+    uint64_t       subject; /* A call's number, a tag or a set-up's key. */
+    uint64_t       mask;
+    uint64_t       sequence; /* Of the call, or 0. */
+    uint64_t       dead;     /* A member of the team that the sender knows to be dead. */
+    tutti_notice_t notice;   /* The team's, if the sender has one. */
+    union {
+        tutti_report_t            report;
+        tutti_keepalive_address_t address;
+    };
+} control_packet_t;
+
+typedef struct control_message {
+    tutti_message_t  message;
+    control_packet_t packet;
+    SLIST_ENTRY(control_message) entry;
+} control_message_t;
+
+typedef struct tutti_control {
+    control_message_t inboxes[TUTTI_MAX_TLS];
+    struct {
+        uint64_t         team, done;
+        tutti_recorder_t recorder;
+        tutti_notice_t   notice;
+    } departures[CONTROL_DEPARTURES]; /* A ring. */
+    unsigned n_departures;
+    SLIST_HEAD(, control_message) unsent;
+    unsigned n_unsent;
+} tutti_control_t;
+
+static bool control_listens(const tutti_transport_t *transport)
+{
+    return !transport->reason && transport->tl->send;
+}
+
+static void control_listen(tutti_transport_t *transport, control_message_t *inbox)
+{
+    inbox->message = (tutti_message_t){.status = UCC_INPROGRESS,
+                                       .buffer = &inbox->packet,
+                                       .bytes  = sizeof(inbox->packet),
+                                       .tag    = TUTTI_TAG_CONTROL,
+                                       .mask   = UINT64_MAX};
+    transport->tl->recv(transport->state, &inbox->message);
+}
+
+ucc_status_t tutti_control_open(ucc_context_h context)
+{
+    if (!(context->control = calloc(1, sizeof(tutti_control_t))))
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's control plane");
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        if (control_listens(&context->transports[i]))
+            control_listen(&context->transports[i], &context->control->inboxes[i]);
+    }
+    return UCC_OK;
+}
+
+static void control_reap(tutti_control_t *control, bool all)
+{
+    for (control_message_t **link = &SLIST_FIRST(&control->unsent), *letter; (letter = *link);) {
+        if (letter->message.status == UCC_INPROGRESS && !all) {
+            link = &SLIST_NEXT(letter, entry);
+            continue;
+        }
+        *link = SLIST_NEXT(letter, entry);
+        control->n_unsent--;
+        free(letter);
+    }
+}
+
+void tutti_control_free(ucc_context_h context)
+{
+    if (context->control)
+        control_reap(context->control, true);
+    free(context->control);
+}
+
+static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control_packet_t packet)
+{
+    tutti_control_t   *control = to ? to->context->control : NULL;
+    control_message_t *letter;
+    if (!transport || !to || to->fate != TUTTI_PROC_ALIVE || tutti_proc_leaves(to) ||
+        to == to->context->self ||
+        (transport->tl->reach == TUTTI_REACH_MACHINE && !to->segment.base) ||
+        control->n_unsent >= CONTROL_MAX_UNSENT || !(letter = malloc(sizeof(*letter))))
+        return;
+    letter->packet      = packet;
+    letter->packet.from = to->context->id;
+    letter->message     = (tutti_message_t){.buffer = &letter->packet,
+                                            .bytes  = sizeof(packet),
+                                            .tag    = TUTTI_TAG_CONTROL,
+                                            .detour = to->context->local_death};
+    SLIST_INSERT_HEAD(&control->unsent, letter, entry);
+    control->n_unsent++;
+    tutti_message_send(transport, to, &letter->message);
+}
+
+void tutti_control_ask(const tutti_request_t *request, uint32_t rank)
+{
+    ucc_team_h team = request->team;
+    control_send(team->service, team->members[rank].proc,
+                 (control_packet_t){.kind     = CONTROL_ASK,
+                                    .rank     = rank,
+                                    .team     = team->id,
+                                    .subject  = request->call.seq,
+                                    .sequence = request->tagged ? request->sequence->id : 0});
+}
+
+void tutti_control_ask_setup(ucc_team_h team, tutti_proc_t *to)
+{
+    control_send(team->service, to,
+                 (control_packet_t){.kind = CONTROL_ASK_SETUP, .subject = team->setup->attempt});
+}
+
+void tutti_control_invite(ucc_team_h team, tutti_proc_t *to,
+                          const tutti_keepalive_address_t *address)
+{
+    control_send(team->service, to,
+                 (control_packet_t){.kind = CONTROL_INVITE, .address = *address});
+}
+
+void tutti_control_ping(tutti_proc_t *to)
+{
+    const control_message_t *letter;
+    SLIST_FOREACH(letter, &to->context->control->unsent, entry)
+    {
+        if (letter->message.peer->id == to->id)
+            return;
+    }
+    control_send(to->context->service, to, (control_packet_t){.kind = CONTROL_NEWS});
+}
+
+void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, uint64_t tag, uint64_t mask)
+{
+    control_send(team->service, to,
+                 (control_packet_t){.kind = CONTROL_RECALL, .subject = tag, .mask = mask});
+}
+
+static void control_spread(ucc_team_h team, control_packet_t packet)
+{
+    for (uint64_t step = 1; step < team->size; step *= 2) {
+        control_send(team->service, team->members[(team->rank + step) % team->size].proc, packet);
+        control_send(team->service,
+                     team->members[(team->rank + team->size - step) % team->size].proc, packet);
+    }
+}
+
+void tutti_control_announce_death(ucc_team_h team, const tutti_proc_t *dead)
+{
+    control_spread(team, (control_packet_t){.kind = CONTROL_NEWS, .dead = dead->id});
+}
+
+void tutti_control_spread_notice(ucc_team_h team)
+{
+    control_spread(team, (control_packet_t){
+                             .kind = CONTROL_NEWS, .team = team->id, .notice = team->own_notice});
+}
+
+bool tutti_control_flushed(ucc_context_h context)
+{
+    control_reap(context->control, false);
+    return !context->control->n_unsent;
+}
+
+void tutti_control_goodbye(ucc_context_h context)
+{
+    tutti_control_t *control = context->control;
+    tutti_proc_t    *proc;
+    if (!control)
+        return;
+    /* Local peers read our segment instead. */
+    SLIST_FOREACH(proc, &context->remote, entry)
+    {
+        if (proc->watched)
+            control_send(context->service, proc, (control_packet_t){.kind = CONTROL_GOODBYE});
+    }
+    control_reap(control, false);
+    for (const double end = tutti_now() + CONTROL_GOODBYE_SECONDS;
+         control->n_unsent && !SLIST_EMPTY(&context->remote) && tutti_now() < end; sched_yield()) {
+        tutti_context_poll(context, UINT32_MAX);
+        /* A peer that leaves too may be waiting for us to take its own goodbye. */
+        tutti_context_discard(context, TUTTI_TAG_CONTROL, UINT64_MAX);
+        control_reap(control, false);
+    }
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        const tutti_transport_t *transport = &context->transports[i];
+        if (control->inboxes[i].message.status == UCC_INPROGRESS)
+            transport->tl->cancel(transport->state, &control->inboxes[i].message);
+    }
+}
+
+static ucc_team_h control_team(ucc_context_h context, uint64_t id)
+{
+    ucc_team_h team;
+    TAILQ_FOREACH (team, &context->teams, entry) {
+        if (team->id == id)
+            break;
+    }
+    return team;
+}
+
+void tutti_control_depart(ucc_team_h team)
+{
+    tutti_control_t *control            = team->context->control;
+    const unsigned   place              = control->n_departures++ % CONTROL_DEPARTURES;
+    control->departures[place].team     = team->id;
+    control->departures[place].done     = team->seq;
+    control->departures[place].recorder = *team->recorder;
+    control->departures[place].notice   = team->own_notice;
+}
+
+static void control_answer_departed(const tutti_control_t *control, control_packet_t *packet)
+{
+    packet->report = (tutti_report_t){.done = UINT64_MAX, .left = true};
+    for (unsigned i = 0; i < CONTROL_DEPARTURES; i++) {
+        if (control->departures[i].team != packet->team)
+            continue;
+        packet->notice = control->departures[i].notice;
+        if (packet->sequence)
+            return;
+        packet->report.record =
+            tutti_recorder_read(&control->departures[i].recorder, packet->subject);
+        packet->report.done = control->departures[i].done;
+    }
+}
+
+static void control_answer(ucc_team_h team, control_packet_t *packet)
+{
+    packet->report =
+        packet->sequence
+            ? tutti_sequence_report(team, packet->sequence, packet->subject)
+            : (tutti_report_t){.record = tutti_recorder_read(team->recorder, packet->subject),
+                               .done   = team->pulse->done,
+                               .count  = tutti_hierarchy_count(team, packet->subject)};
+    const tutti_request_t *running = packet->sequence ? tutti_sequence_first(team, packet->sequence)
+                                                      : TAILQ_FIRST(&team->ordered);
+    if (running)
+        packet->report.straggler = tutti_awaited_worst(running);
+    packet->notice = team->own_notice;
+    if (team->dead_rank != TUTTI_NO_RANK)
+        packet->dead = team->members[team->dead_rank].proc->id;
+}
+
+static void control_serve(ucc_context_h context, tutti_transport_t *transport,
+                          control_packet_t packet)
+{
+    tutti_proc_t *from = tutti_proc_find(context, packet.from);
+    ucc_team_h    team = packet.team ? control_team(context, packet.team) : NULL;
+    tutti_proc_t *dead = packet.dead ? tutti_proc_find(context, packet.dead) : NULL;
+    if (!from)
+        return;
+    if (dead)
+        tutti_detector_death(dead);
+    if (team && packet.notice.by)
+        tutti_abort_hear(team, &packet.notice);
+    switch (packet.kind) {
+    case CONTROL_ASK:
+        packet.kind = CONTROL_ANSWER;
+        if (team)
+            control_answer(team, &packet);
+        else
+            control_answer_departed(context->control, &packet);
+        control_send(transport, from, packet);
+        break;
+    case CONTROL_ANSWER:
+        if (team && packet.rank < team->size)
+            tutti_watchdog_answer(packet.sequence ? tutti_sequence_first(team, packet.sequence)
+                                                  : TAILQ_FIRST(&team->ordered),
+                                  packet.rank, packet.subject, &packet.report);
+        break;
+    case CONTROL_ASK_SETUP:
+        packet.kind = CONTROL_SETUP_FAILED;
+        if (tutti_setup_has_failed(context->self, packet.subject))
+            control_send(transport, from, packet);
+        break;
+    case CONTROL_SETUP_FAILED:
+        tutti_setup_refused(from, packet.subject);
+        break;
+    case CONTROL_INVITE:
+        tutti_keepalives_tie(&context->keepalives, from, &packet.address,
+                             context->settings->link_timeout);
+        break;
+    case CONTROL_RECALL:
+        tutti_context_discard(context, packet.subject, packet.mask);
+        break;
+    case CONTROL_NEWS:
+        break;
+    case CONTROL_GOODBYE:
+        from->said_goodbye = true;
+        break;
+    }
+}
+
+void tutti_control_poll(ucc_context_h context)
+{
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        control_message_t *inbox = &context->control->inboxes[i];
+        while (control_listens(&context->transports[i]) &&
+               inbox->message.status != UCC_INPROGRESS) {
+            const bool arrived = inbox->message.status == UCC_OK;
+            if (arrived && inbox->message.got_bytes == sizeof(inbox->packet))
+                control_serve(context, &context->transports[i], inbox->packet);
+            control_listen(&context->transports[i], inbox);
+            if (!arrived)
+                break;
+        }
+    }
+    control_reap(context->control, false);
+}

@@ -1,0 +1,351 @@
+/* Judges calls that stand still, by what their peers' recorders say.
+ *
+ * Nobody announces a failed call. A rank that waits looks at the others instead: in shared memory
+ * on one machine, and by asking the ranks that it waits for otherwise. So a failure spreads along
+ * the waits, and costs nothing when all ranks refuse a call together. */
+#include "core/fault/watchdog.h"
+
+#include "core/coll/hierarchy.h"
+#include "core/coll/run.h"
+#include "core/team/setup.h"
+
+#include <math.h>
+
+/* The first question to a peer, and the longest gap between two. */
+#define WATCHDOG_FIRST_ASK_SECONDS 0.02
+#define WATCHDOG_LAST_ASK_SECONDS  1.0
+/* For a peer to say what its call was, after its message has shown a difference. */
+#define WATCHDOG_ANSWER_SECONDS 0.5
+/* For messages from a peer that has moved on and no longer remembers the call. */
+#define WATCHDOG_PATIENCE_SECONDS 5.0
+
+static bool watchdog_differs(const tutti_request_t *request, const tutti_record_t *record)
+{
+    return record->seq == request->call.seq &&
+           (record->signature.bytes != request->signature.bytes ||
+            record->signature.what != request->signature.what);
+}
+
+static ucc_status_t watchdog_say_mismatch(const tutti_request_t *request, uint32_t rank,
+                                          const tutti_record_t *record)
+{
+    request         = tutti_request_whole(request, &rank);
+    ucc_team_h team = request->team;
+    char       ours[TUTTI_CALL_TEXT], theirs[TUTTI_CALL_TEXT];
+    tutti_fail(
+        UCC_ERR_INVALID_PARAM,
+        "ranks disagree on call %lu%s: rank %u called %s; rank %u (host %s, pid %d) called %s",
+        request->call.seq, request->tagged ? " of a tag" : "", team->rank,
+        tutti_signature_text(request->signature, ours), rank, tutti_team_address(team, rank)->host,
+        tutti_team_address(team, rank)->pid, tutti_signature_text(record->signature, theirs));
+    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
+    return UCC_ERR_INVALID_PARAM;
+}
+
+/* The error if a loss lies behind `status`. A peer may have seen it first, so we look for one. */
+static ucc_status_t watchdog_behind(const tutti_request_t *request, ucc_status_t status)
+{
+    const tutti_notice_t *notice = request->whole ? NULL : tutti_abort_notice(request->team);
+    if (notice && !request->tagged && request->call.seq > notice->done)
+        return tutti_abort_report(request->team);
+    if (status != UCC_ERR_IO_ERROR)
+        return UCC_OK;
+    tutti_detector_suspect(request->team);
+    return tutti_detector_explain(request->team);
+}
+
+/* `culprit` is as in a record. */
+static ucc_status_t watchdog_blame(const tutti_request_t *request, uint32_t rank, uint32_t culprit,
+                                   ucc_status_t status, const char *deed, const char *detail)
+{
+    const tutti_request_t *whole = tutti_request_whole(request, &rank);
+    ucc_team_h             team  = whole->team;
+
+    if (watchdog_behind(whole, status) != UCC_OK)
+        return UCC_ERR_IO_ERROR;
+    if (culprit && culprit <= team->size)
+        rank = culprit - 1;
+    if (!request->tagged) {
+        tutti_recorder_blame(request->team->recorder, request->call.seq, rank);
+        tutti_recorder_blame(team->recorder, whole->call.seq, rank);
+    }
+    tutti_fail(status, "%s fails on rank %u, since rank %u (host %s, pid %d) %s%s",
+               tutti_coll_name(whole->call.type), team->rank, rank,
+               tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid, deed,
+               detail);
+    tutti_recorder_log(team->recorder, team->rank, whole->tagged ? 0 : whole->call.seq);
+    return status;
+}
+
+/* The error that a peer's report spells for a call, or UCC_OK. */
+static ucc_status_t watchdog_judge(const tutti_request_t *request, uint32_t rank,
+                                   const tutti_report_t *report)
+{
+    const tutti_record_t *record = &report->record;
+    const uint64_t        seq    = request->call.seq;
+
+    if (record->seq == seq && record->status < 0 && !watchdog_differs(request, record))
+        return watchdog_blame(request, rank, record->culprit, (ucc_status_t)record->status,
+                              "has failed it: ", ucc_status_string((ucc_status_t)record->status));
+    if (watchdog_differs(request, record))
+        return watchdog_say_mismatch(request, rank, record);
+    if (record->seq && record->seq >= seq)
+        return UCC_OK;
+    /* Record 0 may also be one that is being overwritten, by a rank that is far ahead. */
+    if (report->done >= seq && (record->seq || report->done < seq + TUTTI_RECORDS - 1))
+        return watchdog_blame(request, rank, 0, UCC_ERR_INVALID_PARAM, "has refused its arguments",
+                              "");
+    if (report->left && report->done < seq)
+        return watchdog_blame(request, rank, 0, UCC_ERR_IO_ERROR, "has destroyed the team", "");
+    return UCC_OK;
+}
+
+static ucc_status_t watchdog_judge_forgotten(const tutti_request_t *request, uint32_t rank,
+                                             double now)
+{
+    if (request->since == 0 || now < request->since + WATCHDOG_PATIENCE_SECONDS)
+        return UCC_OK;
+    return watchdog_blame(request, rank, 0, UCC_ERR_INVALID_PARAM, "has moved on without its part",
+                          "");
+}
+
+/* Looks at every member's recorder. A mismatch goes before the failures that follow from it. */
+static ucc_status_t watchdog_look(const tutti_request_t *request, double now)
+{
+    ucc_team_h     team      = request->team;
+    const uint64_t seq       = request->call.seq;
+    uint32_t       forgotten = TUTTI_NO_RANK;
+    bool           late      = false;
+
+    for (int pass = 0; pass < 2; pass++) {
+        for (uint32_t rank = 0; rank < team->size; rank++) {
+            const tutti_report_t report = tutti_report_read(team, rank, seq);
+            if (rank == team->rank || (!pass && !watchdog_differs(request, &report.record)))
+                continue;
+            const ucc_status_t status = watchdog_judge(request, rank, &report);
+            if (status != UCC_OK)
+                return status;
+            late |= report.record.seq < seq && report.done < seq;
+            if (report.done >= seq && report.record.seq != seq)
+                forgotten = rank;
+        }
+    }
+    return late || forgotten == TUTTI_NO_RANK ? UCC_OK
+                                              : watchdog_judge_forgotten(request, forgotten, now);
+}
+
+void tutti_watchdog_answer(tutti_request_t *request, uint32_t rank, uint64_t seq,
+                           const tutti_report_t *report)
+{
+    if (!request || request->state == TUTTI_REQUEST_QUEUED || request->call.seq != seq)
+        return;
+    if (request->hold_until != 0 && watchdog_differs(request, &report->record)) {
+        watchdog_say_mismatch(request, rank, &report->record);
+        tutti_request_explain(request);
+    }
+    request->hold_until = 0;
+    if (request->failure)
+        return;
+    tutti_awaited_hear(request, rank, report);
+
+    uint32_t     ranks[TUTTI_MAX_AWAITED];
+    ucc_status_t status = watchdog_judge(request, rank, report);
+    if (status == UCC_OK && !tutti_hierarchy_hear(request, report->count))
+        status = watchdog_blame(request, rank, 0, UCC_ERR_TIMED_OUT,
+                                "has counted an earlier failed call differently", "");
+    for (unsigned i = tutti_awaited_ranks(request, ranks); i-- > 0 && status == UCC_OK;) {
+        if (ranks[i] == rank &&
+            (report->left || (report->done >= seq && report->record.seq != seq)))
+            status = watchdog_judge_forgotten(request, rank, tutti_now());
+    }
+    if (status != UCC_OK)
+        tutti_request_fail(request, status);
+}
+
+ucc_status_t tutti_watchdog_mismatch(tutti_request_t *request, uint32_t rank)
+{
+    ucc_team_h team = request->team;
+    char       text[TUTTI_CALL_TEXT];
+    if (team->pulses) { /* tutti_watchdog_explain shows both calls, unless only counts differ. */
+        const tutti_report_t report = tutti_report_read(team, rank, request->call.seq);
+        if (watchdog_differs(request, &report.record))
+            return UCC_ERR_INVALID_PARAM;
+    }
+    if (request->whole) {
+        rank    = (uint32_t)team->eps[rank];
+        request = request->whole;
+        team    = request->team;
+    }
+    if (!team->pulses) {
+        tutti_control_ask(request, rank);
+        request->hold_until = tutti_now() + WATCHDOG_ANSWER_SECONDS;
+    }
+    return tutti_fail(UCC_ERR_INVALID_PARAM, "rank %u's arguments do not match rank %u's %s", rank,
+                      team->rank, tutti_signature_text(request->signature, text));
+}
+
+ucc_status_t tutti_watchdog_explain(tutti_request_t *request, ucc_status_t status)
+{
+    ucc_team_h   team  = request->team;
+    ucc_status_t cause = UCC_OK;
+
+    if (request->fault)
+        return status;
+    if (status == UCC_ERR_IO_ERROR && watchdog_behind(request, status) != UCC_OK)
+        return status;
+    if (team->pulses && !request->tagged &&
+        (status == UCC_ERR_INVALID_PARAM || status == UCC_ERR_IO_ERROR))
+        cause = watchdog_look(request, 0);
+    if (cause == UCC_OK && status == UCC_ERR_IO_ERROR && !request->whole)
+        tutti_fail(status, "%s fails on rank %u, since a peer has left or cannot be reached",
+                   tutti_coll_name(request->call.type), team->rank);
+    return cause == UCC_OK ? status : cause;
+}
+
+bool tutti_watchdog_time_to_ask(ucc_team_h team, double since, double *ask_at, double now)
+{
+    /* News of a straggler travels one rank a round, and should be there for the late warning. */
+    const double gap = MIN(WATCHDOG_LAST_ASK_SECONDS, MAX(team->context->settings->late_after / 16,
+                                                          WATCHDOG_FIRST_ASK_SECONDS));
+    if (now < MAX(*ask_at, since + WATCHDOG_FIRST_ASK_SECONDS))
+        return false;
+    *ask_at = now + MIN(now - since, gap);
+    return true;
+}
+
+/* A tagged call has no place in the order that a notice speaks of. It fails if it still waits for
+ * that rank once the rank's last messages have had time to arrive. */
+static ucc_status_t watchdog_aborted(const tutti_request_t *request, double now)
+{
+    const tutti_notice_t *notice = tutti_abort_notice(request->team);
+    uint32_t              ranks[TUTTI_MAX_AWAITED];
+    if (!notice || !request->tagged || now < request->since + WATCHDOG_ANSWER_SECONDS)
+        return watchdog_behind(request, UCC_OK);
+    for (unsigned i = tutti_awaited_ranks(request, ranks); i-- > 0;) {
+        if (ranks[i] == notice->by - 1)
+            return tutti_abort_report(request->team);
+    }
+    return UCC_OK;
+}
+
+static void watchdog_peers(tutti_request_t *request, double now)
+{
+    ucc_team_h team   = request->team;
+    const bool shared = team->pulses && !request->tagged;
+    uint32_t   ranks[TUTTI_MAX_AWAITED];
+
+    const tutti_request_t *local =
+        shared ? request : tutti_hierarchy_part(request, TUTTI_SUBTEAM_MACHINE);
+    ucc_status_t status = watchdog_aborted(request, now);
+    if (status == UCC_OK && local && local->team->pulses)
+        status = watchdog_look(local, now);
+    if (status != UCC_OK)
+        tutti_request_fail(request, status);
+    if (shared || status != UCC_OK ||
+        !tutti_watchdog_time_to_ask(team, request->since, &request->ask_at, now))
+        return;
+    unsigned count = tutti_awaited_ranks(request, ranks);
+    for (unsigned i = 0; i < count; i++)
+        tutti_detector_give_up(team, team->members[ranks[i]].proc, now);
+    if (!count) { /* A direct TL does not say whom it waits for, so we go round. */
+        ranks[count++] = (team->rank + 1 + request->asked++ % MAX(team->size - 1, 1)) % team->size;
+        ranks[count++] = request->call.root;
+    }
+    tutti_awaited_ask(request, ranks, count, now);
+    for (unsigned i = 0; i < count; i++)
+        tutti_control_ask(request, ranks[i]);
+}
+
+static void watchdog_time_out(tutti_request_t *request)
+{
+    char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
+    tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s has timed out after %g s, waiting for %s",
+               request->team->rank, tutti_signature_text(request->signature, call),
+               request->timeout,
+               request->state == TUTTI_REQUEST_QUEUED ? "an earlier call, its stream or its trigger"
+                                                      : tutti_awaited_text(request, ranks));
+    tutti_recorder_log(request->team->recorder, request->team->rank, request->team->seq);
+    tutti_request_fail(request, UCC_ERR_TIMED_OUT);
+}
+
+static void watchdog_recall(const tutti_request_t *request)
+{
+    if (request->run)
+        tutti_run_recall(request);
+    for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++) {
+        const tutti_request_t *part = tutti_hierarchy_part(request, which);
+        if (part && part->run)
+            tutti_run_recall(part);
+    }
+}
+
+/* Returns whether the request has stood still since the last tick. */
+static bool watchdog_request(tutti_request_t *request, double now)
+{
+    if (!request->failure && !isinf(request->timeout) && now > request->deadline) {
+        watchdog_time_out(request);
+        return false;
+    }
+    if (request->state == TUTTI_REQUEST_QUEUED)
+        return false;
+    if (request->since == 0) {
+        request->since         = now;
+        request->ask_at        = 0;
+        request->said_late     = false;
+        request->awaited.count = 0;
+        return false;
+    }
+    if (!request->failure)
+        watchdog_peers(request, now);
+    else if (tutti_watchdog_time_to_ask(request->team, request->since, &request->ask_at, now))
+        watchdog_recall(request);
+    if (!request->said_late &&
+        now > request->since + request->team->context->settings->late_after) {
+        char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
+        request->said_late = true;
+        tutti_log(TUTTI_LOG_WARN, "rank %u of %u has waited %.3g s in %s for %s, and waits on",
+                  request->team->rank, request->team->size, now - request->since,
+                  tutti_signature_text(request->signature, call),
+                  tutti_awaited_text(request, ranks));
+    }
+    return true;
+}
+
+static bool watchdog_team(ucc_team_h team, double now)
+{
+    bool stalled = team->status == UCC_INPROGRESS;
+
+    if (stalled)
+        tutti_setup_watch(team, now);
+    tutti_detector_apply(team);
+    for (tutti_request_t *request = tutti_request_after(team, NULL), *next; request;
+         request                  = next) {
+        next = tutti_request_after(team, request);
+        stalled |= watchdog_request(request, now);
+    }
+    return stalled;
+}
+
+void tutti_watchdog_tick(ucc_context_h context)
+{
+    const double now     = tutti_now();
+    const bool   flowing = context->calls != context->calls_at_tick;
+    bool         stalled = false;
+    ucc_team_h   team;
+
+    context->calls_at_tick = context->calls;
+    TAILQ_FOREACH (team, &context->busy, busy_entry)
+        stalled |= watchdog_team(team, now);
+    tutti_teams_reap(context);
+    tutti_runs_reap(context);
+    /* The rest makes system calls. While calls flow on one machine, nobody needs it. */
+    if (flowing && !stalled && SLIST_EMPTY(&context->remote) && !context->losses &&
+        !context->saw_tags)
+        return;
+    tutti_context_poll(context, UINT32_MAX);
+    tutti_control_poll(context);
+    if (stalled || !TAILQ_EMPTY(&context->retiring) || !SLIST_EMPTY(&context->remote))
+        tutti_detector_probe(context, now);
+    if (context->losses)
+        tutti_detector_settle(context, now);
+}

@@ -1,0 +1,161 @@
+/* The used bytes of a buffer decide everything here. Its base may lie anywhere. */
+#include "core/mem/buffers.h"
+
+#include "core/coll/recorder.h"
+#include "core/mem/memory.h"
+
+typedef struct {
+    uintptr_t begin, end;
+} buffers_range_t;
+
+static buffers_range_t buffers_block(const tutti_buffer_t *buffer, uint32_t block)
+{
+    const uintptr_t begin = (uintptr_t)tutti_block_at(buffer, block);
+    return (buffers_range_t){begin, begin + tutti_block_bytes(buffer, block)};
+}
+
+/* From the first used byte to the last. It is empty at 0 if none is used. */
+static inline buffers_range_t buffers_hull(const tutti_buffer_t *buffer)
+{
+    buffers_range_t hull = {(uintptr_t)buffer->base,
+                            (uintptr_t)buffer->base + buffer->block_bytes * buffer->blocks};
+    if (TUTTI_LIKELY(!buffer->spans))
+        return hull.begin == hull.end ? (buffers_range_t){0, 0} : hull;
+    hull = (buffers_range_t){UINTPTR_MAX, 0};
+    for (uint32_t i = 0; i < buffer->blocks; i++) {
+        const buffers_range_t block = buffers_block(buffer, i);
+        if (block.begin != block.end)
+            hull = (buffers_range_t){MIN(hull.begin, block.begin), MAX(hull.end, block.end)};
+    }
+    return hull.end ? hull : (buffers_range_t){0, 0};
+}
+
+static bool buffers_meet(buffers_range_t a, buffers_range_t b)
+{
+    return MAX(a.begin, b.begin) < MIN(a.end, b.end);
+}
+
+/* The hulls meet, but blocks may still interleave. */
+TUTTI_COLD static bool buffers_overlap(const tutti_call_t *call)
+{
+    if (!call->src.spans && !call->dst.spans)
+        return true;
+    for (uint32_t i = 0; i < call->src.blocks; i++) {
+        for (uint32_t j = 0; j < call->dst.blocks; j++) {
+            if (buffers_meet(buffers_block(&call->src, i), buffers_block(&call->dst, j)))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Whether the buffers lie just as they would in place. Open MPI passes such without the flag. */
+static bool buffers_coincide(const tutti_call_t *call)
+{
+    const uint32_t blocks = MIN(call->src.blocks, call->dst.blocks);
+    for (uint32_t i = 0; i < blocks; i++) {
+        const buffers_range_t src =
+            buffers_block(&call->src, call->src.blocks > blocks ? call->rank : i);
+        const buffers_range_t dst =
+            buffers_block(&call->dst, call->dst.blocks > blocks ? call->rank : i);
+        if (src.end - src.begin != dst.end - dst.begin ||
+            (src.begin != dst.begin && src.begin != src.end))
+            return false;
+    }
+    return true;
+}
+
+/* Blocks with displacements may lie in different allocations, so each is classified. */
+static ucc_status_t buffers_classify_blocks(const tutti_call_t *call, tutti_buffer_t *buffer)
+{
+    const ucc_memory_type_t stated = buffer->mem_type;
+    for (uint32_t i = 0; i < buffer->blocks; i++) {
+        ucc_memory_type_t type = stated;
+        if (!buffer->spans[i].bytes)
+            continue;
+        const ucc_status_t status =
+            tutti_memory_classify(tutti_block_at(buffer, i), buffer->spans[i].bytes, &type);
+        if (status != UCC_OK)
+            return status;
+        if (buffer->mem_type != UCC_MEMORY_TYPE_UNKNOWN && buffer->mem_type != type)
+            return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: a buffer is part %s and part %s memory",
+                              tutti_coll_name(call->type), tutti_memory_type_name(buffer->mem_type),
+                              tutti_memory_type_name(type));
+        buffer->mem_type = type;
+    }
+    return UCC_OK;
+}
+
+static inline ucc_status_t buffers_classify(const tutti_call_t *call, tutti_buffer_t *buffer,
+                                            buffers_range_t hull)
+{
+    if (TUTTI_UNLIKELY(hull.begin < TUTTI_NULL_PAGE && hull.end))
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the %s buffer is NULL",
+                          tutti_coll_name(call->type),
+                          buffer == &call->src ? "source" : "destination");
+    if (buffer->mem_type == UCC_MEMORY_TYPE_HOST || !hull.end ||
+        (buffer->mem_type == UCC_MEMORY_TYPE_UNKNOWN &&
+         tutti_memory_types == UCC_BIT(UCC_MEMORY_TYPE_HOST))) {
+        buffer->mem_type = UCC_MEMORY_TYPE_HOST;
+        return UCC_OK;
+    }
+    return buffer->spans
+               ? buffers_classify_blocks(call, buffer)
+               : tutti_memory_classify(buffer->base, hull.end - hull.begin, &buffer->mem_type);
+}
+
+ucc_status_t tutti_buffers_check(tutti_call_t *call)
+{
+    const buffers_range_t src = buffers_hull(&call->src), dst = buffers_hull(&call->dst);
+    ucc_status_t          status;
+
+    if ((status = buffers_classify(call, &call->dst, dst)) != UCC_OK ||
+        (status = buffers_classify(call, &call->src, src)) != UCC_OK)
+        return status;
+    if (call->in_place || !buffers_meet(src, dst) || !buffers_overlap(call) ||
+        (call->in_place = buffers_coincide(call)))
+        return UCC_OK;
+    return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the source and destination buffers overlap",
+                      tutti_coll_name(call->type));
+}
+
+static bool buffers_range_stitched(const void *address, size_t bytes)
+{
+    tutti_mem_attr_t attr;
+    return bytes && tutti_mem_query(address, bytes, &attr) == UCC_OK && attr.pieces > 1;
+}
+
+bool tutti_buffer_stitched(const tutti_buffer_t *buffer)
+{
+    if (buffer->mem_type == UCC_MEMORY_TYPE_HOST)
+        return false;
+    if (!buffer->spans)
+        return buffers_range_stitched(buffer->base, buffer->block_bytes * buffer->blocks);
+    for (uint32_t i = 0; i < buffer->blocks; i++) {
+        if (buffers_range_stitched(tutti_block_at(buffer, i), buffer->spans[i].bytes))
+            return true;
+    }
+    return false;
+}
+
+bool tutti_buffers_replace(tutti_call_t *call, tutti_span_t *spans, tutti_packing_t **packing)
+{
+    tutti_buffer_t *const sides[] = {&call->src, &call->dst};
+    size_t                longest = 0;
+
+    if (*packing)
+        tutti_packing_free(*packing);
+    *packing = NULL;
+    /* The result is thrown away, so all blocks may lie on each other. */
+    for (unsigned side = 0; side < 2; side++) {
+        tutti_buffer_t *buffer = sides[side];
+        longest                = MAX(longest, buffer->block_bytes * buffer->blocks);
+        for (uint32_t i = 0; buffer->spans && i < buffer->blocks; i++)
+            longest = MAX(longest, buffer->spans[i].bytes);
+        for (uint32_t i = 0; buffer->spans && i < buffer->blocks; i++)
+            spans[buffer->spans - spans + i].offset = 0;
+    }
+    call->src.mem_type = call->dst.mem_type = UCC_MEMORY_TYPE_HOST;
+    call->src.base = call->dst.base = tutti_packing_add(packing, (tutti_image_t){.bytes = longest});
+    return call->src.base != NULL;
+}

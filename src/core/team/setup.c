@@ -1,0 +1,507 @@
+/* Takes a team from a list of members to an agreed set of TLs, in two exchanges.
+ *
+ * A member that runs out of something goes on to the end and says so, and all then do without what
+ * it lacks. So nobody waits for a descriptor before the first exchange has shown that it was sent.
+ */
+#include "core/team/setup.h"
+
+#include "core/coll/hierarchy.h"
+#include "core/fault/jam.h"
+#include "core/fault/watchdog.h"
+#include "core/wireup/tags.h"
+#include "utils/hash.h"
+#include "utils/log.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define SETUP_ALIGN 128
+/* A dying process loses its memory before its sockets. The watchdog gets this long to name it. */
+#define SETUP_DYING_SECONDS 0.3
+
+bool tutti_setup_new(ucc_team_h team, uint32_t size)
+{
+    if (!(team->setup = calloc(1, sizeof(tutti_setup_t) + size * sizeof(tutti_setup_record_t))))
+        return false;
+    team->setup->step       = TUTTI_SETUP_COMPARE;
+    team->setup->segment_fd = -1;
+    return true;
+}
+
+void tutti_setup_free(ucc_team_h team)
+{
+    if (!team->setup)
+        return;
+    if (team->setup->segment_fd >= 0)
+        close(team->setup->segment_fd);
+    tutti_oob_free(&team->setup->oob);
+    free(team->setup);
+    team->setup = NULL;
+}
+
+bool tutti_setup_cancel(ucc_team_h team)
+{
+    return tutti_exchange_cancel(&team->exchange, team->service);
+}
+
+static ucc_status_t setup_exchange(ucc_team_h team)
+{
+    tutti_setup_t *setup = team->setup;
+    if (!team->exchange.distance) {
+        team->exchange.detour |= team->context->local_death || tutti_jam_among(team);
+        setup->mine.detour = team->exchange.detour;
+    }
+    const ucc_status_t status =
+        tutti_exchange_run(&team->exchange, team, setup->attempt + setup->step, &setup->mine,
+                           setup->records, sizeof(tutti_setup_record_t));
+    if (status != UCC_ERR_IO_ERROR)
+        return status;
+    if (setup->broke_at == 0)
+        setup->broke_at = tutti_now();
+    return tutti_now() < setup->broke_at + SETUP_DYING_SECONDS ? UCC_INPROGRESS : status;
+}
+
+static ucc_status_t setup_split(ucc_team_h team)
+{
+    team->setup->attempt      = team->setup->key;
+    const ucc_status_t status = setup_exchange(team);
+    if (status == UCC_OK) {
+        team->setup->attempt = 0;
+        tutti_members_split(team);
+    }
+    return status;
+}
+
+static ucc_status_t setup_tune_differs(const tutti_transport_t *transport, uint32_t rank)
+{
+    char name[32] = "";
+    for (size_t i = 0; i + 1 < sizeof(name) && transport->component->name[i]; i++)
+        name[i] = (char)toupper((unsigned char)transport->component->name[i]);
+    return tutti_fail(UCC_ERR_INVALID_PARAM,
+                      "UCC_TL_%s_TUNE differs between ranks 0 and %u, so they would choose "
+                      "different algorithms",
+                      name, rank);
+}
+
+static bool setup_reaches(ucc_team_h team, tutti_reach_t reach)
+{
+    if (team->size == 1)
+        return reach == TUTTI_REACH_SELF;
+    return reach == TUTTI_REACH_ANY || (reach == TUTTI_REACH_MACHINE && team->one_machine);
+}
+
+/* Every member sees the same addresses, so all come to the same end here without talking. */
+static ucc_status_t setup_compare(ucc_team_h team)
+{
+    ucc_context_h context = team->context;
+
+    team->one_machine = true;
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        team->setup->key = tutti_hash(team->setup->key, team->members[rank].proc->id);
+        team->one_machine &= team->members[rank].proc->local;
+    }
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        const tutti_transport_t *transport = &context->transports[i];
+        uint32_t                 rank      = 0;
+        while (rank < team->size && team->members[rank].proc->views[i].entry)
+            rank++;
+        if (rank < team->size) {
+            if (!transport->reason)
+                tutti_log(TUTTI_LOG_INFO, "the team does without tl/%s, which rank %u lacks",
+                          transport->component->name, rank);
+            continue;
+        }
+        for (rank = 1; rank < team->size; rank++) {
+            if (team->members[rank].proc->views[i].entry->tune !=
+                team->members[0].proc->views[i].entry->tune)
+                return setup_tune_differs(transport, rank);
+        }
+        team->messages |= (uint32_t)(transport->tl->send != NULL) << i;
+        team->direct |=
+            (uint32_t)(transport->tl->coll_post && setup_reaches(team, transport->tl->reach)) << i;
+    }
+    team->service = tutti_context_service(context, team->messages, team->one_machine);
+    if (!team->service && team->size > 1)
+        return tutti_fail(
+            UCC_ERR_NO_RESOURCE,
+            "no transport that all %u ranks have connects them%s: compare UCC_TLS and "
+            "ucc_info on each",
+            team->size, team->one_machine ? "" : " across machines");
+    return UCC_OK;
+}
+
+/* Lays out the team's segment, and points the TLs into it if it is mapped. */
+static size_t setup_lay_out(ucc_team_h team)
+{
+    char  *base = team->segment.base;
+    size_t offset =
+        roundup(sizeof(tutti_notice_t) + team->size * sizeof(tutti_pulse_t), SETUP_ALIGN);
+    if (base) {
+        team->pulses    = (tutti_pulse_t *)(base + sizeof(tutti_notice_t));
+        team->recorders = (tutti_recorder_t *)(base + offset);
+    }
+    offset += team->size * sizeof(tutti_recorder_t);
+    for (unsigned i = 0; i < team->context->n_transports; i++) {
+        const tutti_tl_t *tl = team->context->transports[i].tl;
+        if (!(team->direct >> i & 1) || !tl->team_shared_bytes)
+            continue;
+        team->tls[i].params.shared = base ? base + offset : NULL;
+        offset += roundup(tl->team_shared_bytes(team->size), SETUP_ALIGN);
+    }
+    return offset;
+}
+
+static bool setup_worked(ucc_status_t status)
+{
+    if (status != UCC_OK)
+        tutti_log(TUTTI_LOG_WARN, "a team does without shared memory: %s", tutti_last_reason());
+    return status == UCC_OK;
+}
+
+static tutti_pool_t *setup_pool(const tutti_segment_t *segment)
+{
+    return segment->base ? &((tutti_segment_head_t *)segment->base)->pool : NULL;
+}
+
+static bool setup_use_pool(ucc_team_h team, tutti_pool_t *pool, uint32_t page)
+{
+    if (pool) {
+        team->pool      = pool;
+        team->pool_page = page;
+        team->segment   = (tutti_segment_t){pool->pages[page], team->setup->segment_bytes};
+    }
+    return pool != NULL;
+}
+
+/* Equal keys match in order, so teams of the same members are made one after another. */
+static ucc_status_t setup_queue(ucc_team_h team)
+{
+    ucc_context_h  context = team->context;
+    tutti_setup_t *setup   = team->setup;
+    ucc_team_h     other;
+    TAILQ_FOREACH (other, &context->busy, busy_entry) {
+        if (other != team && other->status == UCC_INPROGRESS &&
+            other->setup->step > TUTTI_SETUP_QUEUE && other->setup->key == setup->key)
+            return UCC_INPROGRESS;
+    }
+    if (tutti_setup_attempt(team) != UCC_OK)
+        return UCC_ERR_NO_MEMORY;
+    setup->mine = (tutti_setup_record_t){.value = tutti_hash(context->id, ++context->n_teams_made),
+                                         .segment_ok = team->one_machine && team->size > 1};
+    setup->segment_bytes = setup_lay_out(team);
+    if (!setup->mine.segment_ok || team->rank != 0)
+        return UCC_OK;
+    tutti_pool_t  *pool = setup_pool(&context->segment);
+    const uint32_t page =
+        pool ? tutti_pool_take(pool, setup->segment_bytes, team->size) : TUTTI_POOL_FULL;
+    if (page == TUTTI_POOL_FULL) {
+        setup->mine.segment_ok = setup_worked(
+            tutti_segment_create(&team->segment, setup->segment_bytes, &setup->segment_fd));
+    } else {
+        setup->mine.channel = 1 + page;
+        setup_use_pool(team, pool, page);
+    }
+    return UCC_OK;
+}
+
+static tutti_proc_t *setup_local_peer(ucc_team_h team, uint32_t rank)
+{
+    tutti_proc_t *proc = team->members[rank].proc;
+    return rank != team->rank && proc->local ? proc : NULL;
+}
+
+/* Takes the greetings that have come. Returns a local member whose has not, or NULL. */
+static tutti_proc_t *setup_meet(ucc_team_h team)
+{
+    tutti_proc_t *missing = NULL;
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        tutti_proc_t *proc = setup_local_peer(team, rank);
+        if (proc && tutti_proc_meet(proc) != UCC_OK)
+            missing = proc;
+    }
+    return missing;
+}
+
+/* Whether we and every local member have had each other's greeting. */
+static bool setup_acquainted(ucc_team_h team)
+{
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        const tutti_proc_t *proc = setup_local_peer(team, rank);
+        if (proc && !(proc->greeted && proc->segment.base))
+            return false;
+    }
+    return true;
+}
+
+static ucc_status_t setup_send(ucc_team_h team)
+{
+    tutti_setup_t  *setup  = team->setup;
+    tutti_fdpass_t *fdpass = &team->context->fdpass;
+    ucc_status_t    status = UCC_OK;
+
+    for (; setup->cursor < team->size && status == UCC_OK; setup->cursor += status == UCC_OK) {
+        tutti_proc_t *proc = setup_local_peer(team, setup->cursor);
+        if (proc && (status = tutti_proc_greet(proc)) == UCC_OK && setup->segment_fd >= 0)
+            status =
+                tutti_fdpass_send(fdpass, proc->id, setup->mine.value, setup->segment_fd, NULL, 0);
+    }
+    /* Where shared memory is the service transport, there is no exchange without the greetings. */
+    const bool needed = team->service && team->service->tl->reach == TUTTI_REACH_MACHINE;
+    if (status == UCC_INPROGRESS || (status == UCC_OK && needed && setup_meet(team))) {
+        const ucc_status_t polled = tutti_fdpass_poll(fdpass);
+        setup->awaited            = setup_meet(team);
+        if (polled == UCC_OK)
+            return UCC_INPROGRESS;
+        status = polled;
+    }
+    setup->awaited = NULL;
+    if (status != UCC_OK) {
+        tutti_detector_suspect(team);
+        if (team->dead_rank != TUTTI_NO_RANK)
+            return UCC_ERR_IO_ERROR;
+    }
+    /* Without them, and only then, a failure here is the team's. */
+    if (status != UCC_OK && needed && !setup_acquainted(team))
+        return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot make a team: %s", tutti_last_reason());
+    setup_worked(status);
+    return UCC_OK;
+}
+
+static ucc_status_t setup_sent(ucc_team_h team)
+{
+    const ucc_status_t status = setup_exchange(team);
+    /* The kernel limits a user's descriptors in flight, so a large team's must be fetched soon. */
+    if (status == UCC_INPROGRESS && setup_meet(team))
+        tutti_fdpass_poll(&team->context->fdpass);
+    return status;
+}
+
+static bool setup_channels_free(ucc_team_h team)
+{
+    ucc_team_h other;
+    TAILQ_FOREACH (other, &team->context->teams, entry) {
+        if (other != team && other->channel < team->channel + team->channels &&
+            team->channel < other->channel + other->channels)
+            return false;
+    }
+    return true;
+}
+
+/* Channels are handed out in a circle, so that a late message to an old team meets no new one. */
+static bool setup_take_channels(ucc_team_h team)
+{
+    ucc_context_h context = team->context;
+    for (team->channels = 1; team->channels < team->size;)
+        team->channels *= 2;
+    for (uint32_t tries = TUTTI_CHANNELS / team->channels; tries > 0; tries--) {
+        team->channel = roundup(context->next_channel, team->channels) % TUTTI_CHANNELS;
+        context->channels_wrapped |= team->channel < context->next_channel;
+        context->next_channel = team->channel + team->channels;
+        if (!context->channels_wrapped || setup_channels_free(team))
+            return true;
+    }
+    team->channels = 0;
+    tutti_fail(UCC_ERR_NO_RESOURCE, "a context's teams are at their limit of %u members in all",
+               TUTTI_CHANNELS);
+    return false;
+}
+
+static void setup_take_mail(ucc_team_h team)
+{
+    tutti_setup_t        *setup  = team->setup;
+    tutti_setup_record_t *mine   = &setup->mine;
+    tutti_fdpass_t       *fdpass = &team->context->fdpass;
+    const uint32_t        piece  = team->rank != 0 ? setup->records[0].channel : 0;
+    const bool            wants  = mine->segment_ok && team->rank != 0 && !piece;
+
+    if (wants || setup_meet(team))
+        setup_worked(tutti_fdpass_poll(fdpass));
+    setup_meet(team);
+    if (wants)
+        tutti_fdpass_take(fdpass, team->members[0].proc->id, team->id, &setup->segment_fd, NULL, 0);
+    mine->mail_ok = setup_acquainted(team);
+    if (piece)
+        mine->segment_ok =
+            setup_use_pool(team, setup_pool(&team->members[0].proc->segment), piece - 1);
+    if (wants)
+        mine->segment_ok = setup->segment_fd >= 0 &&
+                           setup_worked(tutti_segment_map(&team->segment, setup->segment_bytes,
+                                                          setup->segment_fd));
+}
+
+static bool setup_post(ucc_team_h team, unsigned index)
+{
+    tutti_transport_t *transport = &team->context->transports[index];
+    tutti_team_tl_t   *tl        = &team->tls[index];
+
+    tl->transport = transport;
+    tl->params    = (tutti_tl_team_params_t){
+           team, team->rank, team->size, team->id, tl->params.shared, team->pulses, &team->next_write};
+    if (transport->tl->reach == TUTTI_REACH_ANY)
+        tl->polls = 1U << index | 1U << tutti_transport_index(team->context, team->service);
+    if (transport->tl->team_post &&
+        transport->tl->team_post(transport->state, &tl->params, &tl->state) != UCC_OK) {
+        tutti_log(TUTTI_LOG_INFO, "the team does without tl/%s: %s", transport->component->name,
+                  tutti_last_reason());
+        return false;
+    }
+    tl->tl = transport->tl;
+    return true;
+}
+
+/* A TL's bit in a member's set-up record. */
+static uint16_t setup_bit(const tutti_proc_t *proc, unsigned index)
+{
+    const tutti_address_entry_t *entry = proc->views[index].entry;
+    return entry ? (uint16_t)(1U << (entry - (const tutti_address_entry_t *)(proc->address + 1)))
+                 : 0;
+}
+
+static ucc_status_t setup_receive(ucc_team_h team)
+{
+    ucc_context_h         context = team->context;
+    tutti_setup_record_t *mine    = &team->setup->mine;
+
+    /* A member that knows of a death cannot tell that our last message is lost, as we move on. */
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        team->exchange.detour |= team->setup->records[rank].detour;
+    /* Its detour has also kept us from meeting a jam of our own. */
+    if (team->exchange.detour && !context->suspicions)
+        tutti_detector_probe(context, 0);
+    if (context->suspicions)
+        return UCC_INPROGRESS;
+    mine->jammed = context->self->jammed;
+    team->id     = team->setup->records[0].value;
+    setup_take_mail(team);
+    setup_lay_out(team);
+    mine->value   = team->setup->ep;
+    mine->failed  = !setup_take_channels(team) || tutti_hierarchy_create(team) != UCC_OK;
+    mine->channel = team->channel;
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        const bool local = context->transports[i].tl->reach == TUTTI_REACH_MACHINE;
+        if (local && !mine->mail_ok)
+            continue;
+        if (team->messages >> i & 1)
+            mine->messages |= setup_bit(context->self, i);
+        if ((team->direct >> i & 1) && (!local || mine->segment_ok) && setup_post(team, i))
+            mine->direct |= setup_bit(context->self, i);
+    }
+    return UCC_OK;
+}
+
+static void setup_drop(ucc_team_h team, unsigned index)
+{
+    tutti_team_tl_t *tl = &team->tls[index];
+    if (tl->tl && tl->tl->team_destroy)
+        tl->tl->team_destroy(tl->state, true);
+    tl->tl = NULL;
+    team->direct &= ~(1U << index);
+}
+
+static ucc_status_t setup_agree(ucc_team_h team)
+{
+    const ucc_status_t status = setup_exchange(team);
+    if (status != UCC_OK)
+        return status;
+
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        const tutti_setup_record_t *record = &team->setup->records[rank];
+        tutti_member_t             *member = &team->members[rank];
+        if (record->failed)
+            return tutti_fail(UCC_ERR_NO_RESOURCE, "rank %u (host %s, pid %d) cannot join the team",
+                              rank, member->proc->address->host, member->proc->address->pid);
+        team->detour |= record->jammed;
+        member->channel = record->channel;
+        team->eps[rank] = record->value;
+        if (!record->segment_ok)
+            team->pulses = NULL, team->recorders = NULL;
+        for (unsigned i = 0; i < team->context->n_transports; i++) {
+            if (!(record->messages & setup_bit(member->proc, i)))
+                team->messages &= ~(1U << i);
+            if (!(record->direct & setup_bit(member->proc, i)))
+                setup_drop(team, i);
+        }
+    }
+    if (team->size > 1 && !team->messages && !team->direct)
+        return tutti_fail(
+            UCC_ERR_NO_RESOURCE,
+            "a team cannot be made, since a member lacks the means for every transport");
+    if (team->pulses) {
+        team->notice   = (tutti_notice_t *)team->segment.base;
+        team->pulse    = &team->pulses[team->rank];
+        team->recorder = &team->recorders[team->rank];
+    } else if (team->size > 1) { /* The exchanges have connected us to these two. */
+        tutti_detector_watch(team, (team->rank + 1) % team->size);
+        tutti_detector_watch(team, (team->rank + team->size - 1) % team->size);
+    }
+    return UCC_OK;
+}
+
+static ucc_status_t setup_subteams(ucc_team_h team)
+{
+    ucc_status_t status = UCC_OK;
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS && status >= 0; i++) {
+        ucc_team_h subteam = team->subteams[i];
+        if (subteam && subteam->status != UCC_OK)
+            status = subteam->status;
+        if (status < 0 && subteam->setup)
+            tutti_error_restore(subteam->setup->error);
+    }
+    return status;
+}
+
+static ucc_status_t setup_test(ucc_team_h team)
+{
+    for (uint32_t *i = &team->setup->cursor; *i < team->context->n_transports; ++*i) {
+        const tutti_team_tl_t *tl = &team->tls[*i];
+        const ucc_status_t     status =
+            tl->tl && tl->tl->team_test ? tl->tl->team_test(tl->state) : UCC_OK;
+        if (status == UCC_ERR_NOT_SUPPORTED) {
+            tutti_log(TUTTI_LOG_INFO, "the team does without tl/%s: %s",
+                      tl->transport->component->name, tutti_last_reason());
+            setup_drop(team, *i);
+        } else if (status != UCC_OK) {
+            return status;
+        }
+    }
+    tutti_select_build(team);
+    return UCC_OK;
+}
+
+bool tutti_setup_advance(ucc_team_h team)
+{
+    static ucc_status_t (*const steps[])(ucc_team_h) = {
+        [TUTTI_SETUP_SPLIT] = setup_split, [TUTTI_SETUP_COMPARE] = setup_compare,
+        [TUTTI_SETUP_QUEUE] = setup_queue, [TUTTI_SETUP_SEND] = setup_send,
+        [TUTTI_SETUP_SENT] = setup_sent,   [TUTTI_SETUP_RECEIVE] = setup_receive,
+        [TUTTI_SETUP_AGREE] = setup_agree, [TUTTI_SETUP_SUBTEAMS] = setup_subteams,
+        [TUTTI_SETUP_TEST] = setup_test,
+    };
+    tutti_setup_t *setup    = team->setup;
+    const uint64_t distance = team->exchange.distance;
+    bool           moved    = false;
+
+    while (setup->step != TUTTI_SETUP_OOB) {
+        const ucc_status_t status = steps[setup->step](team);
+        if (status == UCC_INPROGRESS)
+            break;
+        if (status != UCC_OK) {
+            tutti_setup_explain(team, status);
+            return true;
+        }
+        if (setup->step == TUTTI_SETUP_TEST || !team->size) {
+            tutti_setup_free(team);
+            team->status = UCC_OK;
+            team->fast   = team->size && !team->hierarchy && !team->context->trace;
+            return true;
+        }
+        setup->step++;
+        setup->cursor = 0;
+        moved         = true;
+    }
+    moved |= team->exchange.distance != distance;
+    if (moved)
+        setup->since = 0;
+    return moved;
+}

@@ -1,0 +1,191 @@
+/* How a team's creation fails, and how its other members find out. */
+#include "core/fault/jam.h"
+#include "core/fault/watchdog.h"
+#include "core/team/setup.h"
+#include "utils/hash.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+static bool setup_among(const uint64_t failures[TUTTI_FAILED_SETUPS], uint64_t attempt)
+{
+    for (unsigned i = 0; i < TUTTI_FAILED_SETUPS && attempt; i++) {
+        if (TUTTI_ACQUIRE(failures[i]) == attempt) /* Partner: setup_note. */
+            return true;
+    }
+    return false;
+}
+
+bool tutti_setup_has_failed(const tutti_proc_t *proc, uint64_t attempt)
+{
+    const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;
+    if (proc == proc->context->self)
+        return setup_among(proc->context->failed_setups, attempt);
+    return head && setup_among(head->failed_setups, attempt);
+}
+
+/* The next attempt under a key that may come again. */
+typedef struct {
+    uint64_t key, attempt;
+} setup_count_t;
+
+static setup_count_t *setup_count(ucc_context_h context, uint64_t key)
+{
+    setup_count_t *const *found = tfind(&key, &context->setup_counts, tutti_compare_ids);
+    return found ? *found : NULL;
+}
+
+/* It skips those that failed for want of memory to count them. */
+static uint64_t setup_next_attempt(ucc_context_h context, uint64_t key)
+{
+    const setup_count_t *count   = setup_count(context, key);
+    uint64_t             attempt = count ? count->attempt : key;
+    while (setup_among(context->failed_setups, attempt))
+        attempt = tutti_hash(attempt, 1);
+    return attempt;
+}
+
+ucc_status_t tutti_setup_attempt(ucc_team_h team)
+{
+    tutti_setup_t *setup = team->setup;
+    setup_count_t *count = setup_count(team->context, setup->key);
+
+    setup->attempt = setup_next_attempt(team->context, setup->key);
+    if (!setup->recurs)
+        return UCC_OK;
+    if (!count && (count = malloc(sizeof(*count)))) {
+        count->key = setup->key;
+        if (!tsearch(count, &team->context->setup_counts, tutti_compare_ids)) {
+            free(count);
+            count = NULL;
+        }
+    }
+    if (!count)
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team of %u", team->size);
+    count->attempt = tutti_hash(setup->attempt, 1);
+    return UCC_OK;
+}
+
+static void setup_note(ucc_context_h context, uint64_t attempt)
+{
+    const unsigned        place = context->n_failed_setups++ % TUTTI_FAILED_SETUPS;
+    tutti_segment_head_t *head  = (tutti_segment_head_t *)context->segment.base;
+
+    context->failed_setups[place] = attempt;
+    if (head)
+        TUTTI_RELEASE(head->failed_setups[place], attempt);
+}
+
+void tutti_setup_note_failure(ucc_context_h context, uint64_t key)
+{
+    setup_note(context, setup_next_attempt(context, key));
+}
+
+void tutti_setup_excuse(tutti_proc_t *member)
+{
+    ucc_context_h context = member->context;
+    if (member == context->self || !member->local || member->fate != TUTTI_PROC_ALIVE ||
+        tutti_proc_greet(member) >= 0 || !context->service ||
+        context->service->tl->reach == TUTTI_REACH_ANY ||
+        !tutti_fdpass_alive(&context->fdpass, member->id))
+        return;
+    /* Nothing can reach it, and it would wait for ever. But it will see that we have gone. */
+    tutti_fail(UCC_ERR_NO_RESOURCE, "this context gives up its teams: %s", tutti_last_reason());
+    tutti_fdpass_disown(&context->fdpass);
+}
+
+void tutti_setup_fail(ucc_team_h team, ucc_status_t status)
+{
+    team->status = status;
+    tutti_error_save(team->setup->error);
+    tutti_setup_cancel(team);
+    /* Other members may have come to the end, and will then wait for us in a call. */
+    if (team->setup->step > TUTTI_SETUP_RECEIVE && !team->inner && team->dead_rank == TUTTI_NO_RANK)
+        tutti_abort_announce(team, team->setup->error);
+    if (team->setup->attempt)
+        setup_note(team->context, team->setup->attempt);
+    else if (team->setup->step == TUTTI_SETUP_QUEUE)
+        tutti_setup_note_failure(team->context, team->setup->key);
+    else
+        return;
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        tutti_setup_excuse(team->members[rank].proc);
+}
+
+void tutti_setup_explain(ucc_team_h team, ucc_status_t status)
+{
+    /* These steps need no peer, so one that has gone is not the cause: it may have met it too. */
+    if (team->setup->step == TUTTI_SETUP_COMPARE || team->setup->step == TUTTI_SETUP_QUEUE) {
+        tutti_setup_fail(team, status);
+        return;
+    }
+    tutti_detector_suspect(team);
+    if (team->dead_rank != TUTTI_NO_RANK)
+        status = tutti_detector_report(team);
+    else if (status == UCC_ERR_IO_ERROR)
+        tutti_fail(status, "a team cannot be made, since a member has left or cannot be reached");
+    tutti_setup_fail(team, status);
+}
+
+void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt)
+{
+    ucc_team_h team;
+    TAILQ_FOREACH (team, &member->context->busy, busy_entry) {
+        if (team->status != UCC_INPROGRESS || team->setup->attempt != attempt)
+            continue;
+        tutti_detector_suspect(team);
+        tutti_setup_fail(
+            team,
+            team->dead_rank != TUTTI_NO_RANK
+                ? tutti_detector_report(team)
+                : tutti_fail(
+                      UCC_ERR_NO_RESOURCE,
+                      "a team cannot be made, since that has failed on a member (host %s, pid %d)",
+                      member->address->host, member->address->pid));
+    }
+}
+
+void tutti_setup_watch(ucc_team_h team, double now)
+{
+    tutti_setup_t               *setup      = team->setup;
+    const tutti_message_t *const messages[] = {&team->exchange.send, &team->exchange.recv};
+    tutti_proc_t                *awaited    = setup->awaited;
+
+    if (setup->since == 0)
+        setup->since = now;
+    if (setup->step == TUTTI_SETUP_OOB ||
+        !tutti_watchdog_time_to_ask(team, setup->since, &setup->ask_at, now))
+        return;
+    /* After the client's allgather all members have come, so nobody is merely late. */
+    if (setup->oob.deadline != 0 && now > setup->since + team->context->settings->setup_timeout) {
+        tutti_setup_fail(
+            team, tutti_fail(UCC_ERR_TIMED_OUT,
+                             "a team's members have not answered for %g s (UCC_SETUP_TIMEOUT)",
+                             now - setup->since));
+        return;
+    }
+    tutti_detector_find(team);
+    if (team->dead_rank == TUTTI_NO_RANK && team->exchange.exposed && tutti_jam_among(team)) {
+        tutti_setup_fail(team, tutti_jam_report());
+        return;
+    }
+    tutti_detector_give_up(team, awaited, now);
+    for (unsigned i = 0; i < 2; i++) {
+        if (messages[i]->status == UCC_INPROGRESS) {
+            awaited = TUTTI_OWNER(messages[i]->peer, tutti_view_t, peer)->proc;
+            tutti_detector_give_up(team, awaited, now);
+            if (!awaited->segment.base)
+                tutti_control_ask_setup(team, awaited);
+            else if (tutti_setup_has_failed(awaited, setup->attempt))
+                tutti_setup_refused(awaited, setup->attempt);
+        }
+    }
+    if (awaited && !setup->said_late && now > setup->since + team->context->settings->late_after) {
+        setup->said_late = true;
+        tutti_log(TUTTI_LOG_WARN,
+                  "rank %u of %u has waited %.3g s for pid %d on %s to make a team, "
+                  "and waits on",
+                  team->rank, team->size, now - setup->since, awaited->address->pid,
+                  awaited->address->host);
+    }
+}

@@ -1,0 +1,233 @@
+/* A team's life after its creation: attributes, destruction, and outliving its context. */
+#include "core/team/team.h"
+
+#include "core/coll/hierarchy.h"
+#include "core/coll/run.h"
+#include "core/coll/sequence.h"
+#include "core/fault/watchdog.h"
+#include "core/team/setup.h"
+
+#include <stdlib.h>
+
+static void team_free_tables(ucc_team_h team)
+{
+    free(team->members);
+    free(team->eps);
+    free(team->tls);
+    free(team->route_table);
+    free(team->failed);
+    tutti_sequence_free(team);
+}
+
+ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size)
+{
+    ucc_team_h team = calloc(1, sizeof(*team));
+    if (!team)
+        return NULL;
+    team->members     = calloc(size, sizeof(*team->members));
+    team->eps         = calloc(size, sizeof(*team->eps));
+    team->tls         = calloc(context->n_transports, sizeof(*team->tls));
+    team->route_table = calloc(tutti_select_room(context), sizeof(*team->route_table));
+    if (!team->members || !team->eps || !team->tls || !team->route_table ||
+        !tutti_setup_new(team, size)) {
+        team_free_tables(team);
+        free(team);
+        return NULL;
+    }
+    team->context           = context;
+    team->status            = UCC_INPROGRESS;
+    team->size              = size;
+    team->dead_rank         = TUTTI_NO_RANK;
+    team->next_write        = team;
+    team->pulse             = &team->own_pulse;
+    team->recorder          = &team->own_recorder;
+    team->notice            = &team->own_notice;
+    team->outstanding_colls = UINT64_MAX;
+    TAILQ_INIT(&team->ordered);
+    TAILQ_INIT(&team->tagged);
+    TAILQ_INSERT_TAIL(&context->teams, team, entry);
+    return team;
+}
+
+/* Returns whether every TL, and the set-up's messages, have let go of the team. */
+static bool team_release(ucc_team_h team, bool force)
+{
+    /* A TL may own the buffers of the exchange, so that ends first. */
+    if (!tutti_setup_cancel(team) && !force)
+        return false;
+    bool released = true;
+    for (unsigned i = 0; i < team->context->n_transports; i++) {
+        tutti_team_tl_t *tl = &team->tls[i];
+        if (tl->tl && tl->tl->team_destroy &&
+            tl->tl->team_destroy(tl->state, force) == UCC_INPROGRESS && !force)
+            released = false;
+        else
+            tl->tl = NULL;
+    }
+    return released;
+}
+
+/* Leaves only what a late call on the team or its requests looks at. */
+static void team_strip(ucc_team_h team)
+{
+    tutti_setup_free(team);
+    tutti_hierarchy_free(team);
+    if (team->pool)
+        tutti_pool_let_go(team->pool, team->pool_page);
+    else
+        tutti_segment_unmap(&team->segment);
+    team_free_tables(team);
+    team->context = NULL;
+    team->status  = UCC_ERR_INVALID_PARAM;
+    tutti_team_collect(team);
+}
+
+void tutti_team_collect(ucc_team_h team)
+{
+    if (team->context || !team->destroyed || team->requests)
+        return;
+    tutti_requests_free(team);
+    free(team);
+}
+
+static void team_reap(ucc_team_h team)
+{
+    if (!team_release(team, false))
+        return;
+    if (team->untidy)
+        tutti_runs_sweep(team);
+    TAILQ_REMOVE(&team->context->retiring, team, entry);
+    team_strip(team);
+}
+
+static void team_leave(ucc_team_h team)
+{
+    ucc_context_h context = team->context;
+    if (team->busy)
+        TAILQ_REMOVE(&context->busy, team, busy_entry);
+    team->busy = false;
+    if (!team->pulses && (team->status == UCC_OK || team->aborted))
+        tutti_control_depart(team);
+    TUTTI_RELEASE(team->pulse->ended, UINT64_MAX);
+    TAILQ_REMOVE(&context->teams, team, entry);
+    TAILQ_INSERT_TAIL(&context->retiring, team, entry);
+}
+
+static void team_retire_alone(ucc_team_h team)
+{
+    team->destroyed = true;
+    team_leave(team);
+    team_reap(team);
+}
+
+void tutti_team_retire(ucc_team_h team)
+{
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
+        if (team->subteams[i])
+            team_retire_alone(team->subteams[i]);
+    }
+    team_retire_alone(team);
+}
+
+void tutti_teams_reap(ucc_context_h context)
+{
+    for (ucc_team_h team = TAILQ_FIRST(&context->retiring), next; team; team = next) {
+        next = TAILQ_NEXT(team, entry);
+        team_reap(team);
+    }
+}
+
+/* Destruction is local, so it needs no peer and ends at once. */
+ucc_status_t ucc_team_destroy(ucc_team_h team)
+{
+    if (!team)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_team_destroy: the team is NULL");
+    ucc_context_h context = team->context;
+    ucc_status_t  status  = UCC_OK;
+    if (!context) {
+        team->destroyed = true;
+        tutti_team_collect(team);
+        return UCC_OK;
+    }
+    if (context->forked)
+        return UCC_OK;
+    tutti_context_lock(context);
+    if (team->status == UCC_INPROGRESS)
+        status =
+            tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_team_destroy: the team is still being made");
+    else if (!TAILQ_EMPTY(&team->ordered) || !TAILQ_EMPTY(&team->tagged))
+        status = tutti_fail(UCC_ERR_INVALID_PARAM,
+                            "ucc_team_destroy: a collective is still running on the team");
+    else
+        tutti_team_retire(team);
+    tutti_context_unlock(context);
+    return status;
+}
+
+void tutti_teams_end(ucc_context_h context)
+{
+    ucc_team_h team;
+    TAILQ_FOREACH (team, &context->teams, entry)
+        tutti_requests_abandon(team);
+    while ((team = TAILQ_FIRST(&context->teams))) {
+        for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
+            if (team->subteams[i]) /* No caller holds it. */
+                team->subteams[i]->destroyed = true;
+        }
+        team_leave(team);
+    }
+    TAILQ_FOREACH (team, &context->retiring, entry)
+        team_release(team, true);
+}
+
+void tutti_teams_free(ucc_context_h context)
+{
+    for (ucc_team_h team = TAILQ_FIRST(&context->retiring), next; team; team = next) {
+        next = TAILQ_NEXT(team, entry);
+        team_strip(team);
+    }
+    tutti_requests_call_back(context);
+}
+
+ucc_status_t tutti_team_refuse(ucc_team_h team, const char *caller)
+{
+    if (!team)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the team is NULL", caller);
+    if (team->destroyed)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the team has been destroyed", caller);
+    if (!team->context)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the team's context has been destroyed",
+                          caller);
+    if (team->status == UCC_INPROGRESS)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the team is still being made", caller);
+    if (!team->size)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: this rank is not in the team", caller);
+    if (!team->setup)
+        return tutti_detector_explain(team);
+    return tutti_fail(team->status, "%s: the team has failed: %s", caller, team->setup->error);
+}
+
+ucc_status_t ucc_team_get_attr(ucc_team_h team, ucc_team_attr_t *attr)
+{
+    if (!team || !team->context || team->status == UCC_INPROGRESS)
+        return tutti_team_refuse(team, "ucc_team_get_attr");
+    if (!attr)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_team_get_attr: the attributes are NULL");
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_POST_ORDERING)
+        attr->ordering = team->ordering;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS)
+        attr->outstanding_colls = team->outstanding_colls;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_EP)
+        attr->ep = team->eps[team->rank];
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_EP_RANGE)
+        attr->ep_range = team->ep_range;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_SYNC_TYPE)
+        attr->sync_type = team->sync_type;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_MEM_PARAMS)
+        attr->mem_params = team->mem_params;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_SIZE)
+        attr->size = team->size;
+    if (attr->mask & UCC_TEAM_ATTR_FIELD_EPS)
+        attr->eps = team->eps;
+    return UCC_OK;
+}

@@ -1,0 +1,233 @@
+/* Abstract Unix sockets between the contexts of one machine.
+ *
+ * A message is one connection that carries one packet, so both ends can check the other's user, and
+ * no descriptor stays open for a peer. The liveness socket is a datagram socket that nobody writes
+ * to: connecting to it succeeds exactly as long as its owner lives. */
+#include "core/wireup/fdpass.h"
+
+#include "utils/hash.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define FDPASS_FLAGS (SOCK_CLOEXEC | SOCK_NONBLOCK)
+
+typedef struct {
+    uint64_t from, key;
+    char     note[TUTTI_NOTE_BYTES];
+} fdpass_packet_t;
+
+typedef struct tutti_fdpass_message {
+    TAILQ_ENTRY(tutti_fdpass_message) entry;
+    int             connection; /* -1 once the packet has been read. */
+    int             fd;
+    fdpass_packet_t packet;
+} fdpass_letter_t;
+
+typedef union {
+    struct cmsghdr header;
+    char           space[CMSG_SPACE(sizeof(int))];
+} fdpass_rights_t;
+
+/* Every user can list socket names, so a name does not show the id that letters are signed with. */
+static socklen_t fdpass_name(struct sockaddr_un *name, uint64_t id)
+{
+    *name            = (struct sockaddr_un){.sun_family = AF_UNIX};
+    const int length = snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tutti-%016" PRIx64,
+                                tutti_hash(id, id));
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static int fdpass_connect(int fd, uint64_t id)
+{
+    struct sockaddr_un name;
+    const socklen_t    length = fdpass_name(&name, id);
+    return connect(fd, (struct sockaddr *)&name, length);
+}
+
+static bool fdpass_bind(int *fd, int type, uint64_t id)
+{
+    struct sockaddr_un name;
+    const socklen_t    length = fdpass_name(&name, id);
+    return (*fd = socket(AF_UNIX, type | FDPASS_FLAGS, 0)) >= 0 &&
+           bind(*fd, (struct sockaddr *)&name, length) == 0;
+}
+
+static bool fdpass_same_user(int connection)
+{
+    struct ucred peer;
+    socklen_t    length = sizeof(peer);
+    return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+           peer.uid == geteuid();
+}
+
+/* Abstract names belong to one network namespace of one running kernel, whatever its hostname.
+ * Users share no memory, so another user counts as another machine. */
+static bool fdpass_machine(uint64_t *machine)
+{
+    char        boot[64];
+    struct stat net;
+    FILE       *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file)
+        return false;
+    const bool known = fgets(boot, sizeof(boot), file) && stat("/proc/self/ns/net", &net) == 0;
+    fclose(file);
+    if (known)
+        *machine = tutti_hash_text(tutti_hash(net.st_ino, geteuid()), boot);
+    return known;
+}
+
+ucc_status_t tutti_fdpass_open(tutti_fdpass_t *fdpass, uint64_t id)
+{
+    *fdpass = (tutti_fdpass_t){.id = id, .machine = id, .listener = -1, .liveness = -1};
+    TAILQ_INIT(&fdpass->messages);
+    if (fdpass_bind(&fdpass->listener, SOCK_SEQPACKET, id) &&
+        listen(fdpass->listener, SOMAXCONN) == 0 &&
+        fdpass_bind(&fdpass->liveness, SOCK_DGRAM, id) && fdpass_machine(&fdpass->machine))
+        return UCC_OK;
+    const ucc_status_t status = tutti_unusable("cannot open a socket to local processes: %m");
+    tutti_fdpass_disown(fdpass);
+    return status;
+}
+
+static void fdpass_close_fd(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+void tutti_fdpass_disown(tutti_fdpass_t *fdpass)
+{
+    fdpass_close_fd(&fdpass->listener);
+    fdpass_close_fd(&fdpass->liveness);
+}
+
+static void fdpass_letter_free(tutti_fdpass_t *fdpass, fdpass_letter_t *letter)
+{
+    TAILQ_REMOVE(&fdpass->messages, letter, entry);
+    fdpass_close_fd(&letter->connection);
+    fdpass_close_fd(&letter->fd);
+    free(letter);
+}
+
+void tutti_fdpass_close(tutti_fdpass_t *fdpass)
+{
+    tutti_fdpass_disown(fdpass);
+    for (fdpass_letter_t *letter = TAILQ_FIRST(&fdpass->messages), *next; letter; letter = next) {
+        next = TAILQ_NEXT(letter, entry);
+        fdpass_letter_free(fdpass, letter);
+    }
+}
+
+static ssize_t fdpass_write(int connection, fdpass_packet_t *packet, int fd)
+{
+    fdpass_rights_t rights  = {.header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    struct iovec    body    = {packet, sizeof(*packet)};
+    struct msghdr   message = {.msg_iov = &body, .msg_iovlen = 1};
+    if (fd >= 0 && fdpass_same_user(connection)) {
+        memcpy(CMSG_DATA(&rights.header), &fd, sizeof(fd));
+        message.msg_control    = &rights;
+        message.msg_controllen = sizeof(rights);
+    }
+    return sendmsg(connection, &message, MSG_NOSIGNAL);
+}
+
+ucc_status_t tutti_fdpass_send(const tutti_fdpass_t *fdpass, uint64_t to, uint64_t key, int fd,
+                               const void *note, size_t bytes)
+{
+    fdpass_packet_t packet = {.from = fdpass->id, .key = key};
+    ucc_status_t    status = UCC_OK;
+    if (bytes > sizeof(packet.note))
+        return tutti_unusable("a note of %zu bytes is over the limit of %d", bytes,
+                              TUTTI_NOTE_BYTES);
+    if (bytes)
+        memcpy(packet.note, note, bytes);
+
+    int connection = socket(AF_UNIX, SOCK_SEQPACKET | FDPASS_FLAGS, 0);
+    if (connection < 0 || fdpass_connect(connection, to) < 0 ||
+        fdpass_write(connection, &packet, fd) < 0)
+        status = errno == EAGAIN || errno == ETOOMANYREFS /* Both end as the peers catch up. */
+                     ? UCC_INPROGRESS
+                     : tutti_unusable("cannot pass a descriptor to a local process: %m");
+    fdpass_close_fd(&connection);
+    return status;
+}
+
+static void fdpass_read(tutti_fdpass_t *fdpass, fdpass_letter_t *letter)
+{
+    fdpass_rights_t rights;
+    struct iovec    body    = {&letter->packet, sizeof(letter->packet)};
+    struct msghdr   message = {.msg_iov        = &body,
+                               .msg_iovlen     = 1,
+                               .msg_control    = &rights,
+                               .msg_controllen = sizeof(rights)};
+    ssize_t         length = recvmsg(letter->connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    if (length ==
+        0) { /* The kernel reports the end if the sender writes and closes during the call. */
+        message.msg_controllen = sizeof(rights);
+        length = recvmsg(letter->connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    }
+    if (length < 0 && errno != ECONNRESET) /* The packet is still to come, or still there. */
+        return;
+    if (length >= 0 && message.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS)
+        memcpy(&letter->fd, CMSG_DATA(&rights.header), sizeof(int));
+    if (!fdpass_same_user(letter->connection))
+        fdpass_close_fd(&letter->fd);
+    fdpass_close_fd(&letter->connection);
+    if (length != (ssize_t)sizeof(letter->packet))
+        fdpass_letter_free(fdpass, letter);
+}
+
+ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass)
+{
+    for (fdpass_letter_t *letter = TAILQ_FIRST(&fdpass->messages), *next; letter; letter = next) {
+        next = TAILQ_NEXT(letter, entry);
+        if (letter->connection >= 0)
+            fdpass_read(fdpass, letter);
+    }
+    while (fdpass->listener >= 0) {
+        fdpass_letter_t *letter = malloc(sizeof(*letter));
+        if (!letter)
+            return tutti_unusable("out of memory for a local process's descriptor");
+        letter->fd = -1;
+        if ((letter->connection = accept4(fdpass->listener, NULL, NULL, FDPASS_FLAGS)) < 0) {
+            const ucc_status_t status =
+                errno == EAGAIN ? UCC_OK
+                                : tutti_unusable("cannot take a local process's descriptor: %m");
+            free(letter);
+            return status;
+        }
+        TAILQ_INSERT_TAIL(&fdpass->messages, letter, entry);
+        fdpass_read(fdpass, letter);
+    }
+    return UCC_OK;
+}
+
+bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int *fd, void *note,
+                       size_t bytes)
+{
+    fdpass_letter_t *letter;
+    TAILQ_FOREACH (letter, &fdpass->messages, entry) {
+        if (letter->connection >= 0 || letter->packet.from != from || letter->packet.key != key)
+            continue;
+        if (bytes)
+            memcpy(note, letter->packet.note, bytes < TUTTI_NOTE_BYTES ? bytes : TUTTI_NOTE_BYTES);
+        *fd        = letter->fd;
+        letter->fd = -1;
+        fdpass_letter_free(fdpass, letter);
+        return true;
+    }
+    return false;
+}
+
+bool tutti_fdpass_alive(const tutti_fdpass_t *fdpass, uint64_t id)
+{
+    return fdpass_connect(fdpass->liveness, id) == 0 || errno != ECONNREFUSED;
+}

@@ -1,0 +1,165 @@
+/* Addresses, the table of peers, and the greeting between local ones. */
+#include "core/coll/select.h"
+#include "core/context.h"
+#include "utils/hash.h"
+#include "utils/log.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { PEER_GREETING_KEY = 0 };
+
+ucc_status_t tutti_address_pack(ucc_context_h context)
+{
+    size_t   bytes = sizeof(tutti_address_t);
+    unsigned n_tls = 0;
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        if (!context->transports[i].reason) {
+            bytes += roundup(context->transports[i].attr.address_bytes, sizeof(uint64_t));
+            bytes += sizeof(tutti_address_entry_t);
+            n_tls++;
+        }
+    }
+    tutti_address_t *address = calloc(1, bytes);
+    if (!address)
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for an address of %zu bytes", bytes);
+    address->bytes        = (uint32_t)bytes;
+    address->n_tls        = (uint8_t)n_tls;
+    address->hierarchy    = context->settings->hierarchy;
+    address->id           = context->id;
+    address->machine      = context->fdpass.machine;
+    address->shared_bytes = (uint32_t)context->segment.bytes;
+    address->pid          = getpid();
+    gethostname(address->host, sizeof(address->host) - 1);
+
+    tutti_address_entry_t *entry  = (tutti_address_entry_t *)(address + 1);
+    size_t                 offset = sizeof(*address) + n_tls * sizeof(*entry);
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        const tutti_transport_t *transport = &context->transports[i];
+        if (transport->reason)
+            continue;
+        *entry++ = (tutti_address_entry_t){.name          = transport->name_hash,
+                                           .tune          = tutti_select_hash(transport->tune),
+                                           .offset        = (uint32_t)offset,
+                                           .bytes         = (uint32_t)transport->attr.address_bytes,
+                                           .shared_offset = transport->shared_offset};
+        if (transport->attr.address_bytes)
+            memcpy((char *)address + offset, transport->attr.address,
+                   transport->attr.address_bytes);
+        offset += roundup(transport->attr.address_bytes, sizeof(uint64_t));
+    }
+    context->address = address;
+    return UCC_OK;
+}
+
+tutti_proc_t *tutti_proc_find(ucc_context_h context, uint64_t id)
+{
+    tutti_proc_t *const *found = tfind(&id, &context->proc_tree, tutti_compare_ids);
+    return found ? *found : NULL;
+}
+
+static void peer_view_init(tutti_proc_t *proc, unsigned index)
+{
+    const tutti_transport_t     *transport = &proc->context->transports[index];
+    const tutti_address_entry_t *entries   = (const tutti_address_entry_t *)(proc->address + 1);
+    tutti_view_t                *view      = &proc->views[index];
+
+    *view = (tutti_view_t){.peer = {.id = proc->id, .near = proc->local}, .proc = proc};
+    for (unsigned i = 0; i < proc->address->n_tls && !transport->reason; i++) {
+        if (entries[i].name == transport->name_hash) {
+            view->entry              = &entries[i];
+            view->peer.address       = (const char *)proc->address + entries[i].offset;
+            view->peer.address_bytes = entries[i].bytes;
+        }
+    }
+}
+
+tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address)
+{
+    tutti_proc_t *proc = tutti_proc_find(context, address->id);
+    if (proc)
+        return proc;
+
+    const size_t head = sizeof(*proc) + context->n_transports * sizeof(tutti_view_t);
+    if (!(proc = calloc(1, head + address->bytes)))
+        return NULL;
+    proc->id      = address->id;
+    proc->address = memcpy((char *)proc + head, address, address->bytes);
+    proc->context = context;
+    proc->local   = address->machine == context->fdpass.machine;
+    if (!tsearch(proc, &context->proc_tree, tutti_compare_ids)) {
+        free(proc);
+        return NULL;
+    }
+    for (unsigned i = 0; i < context->n_transports; i++)
+        peer_view_init(proc, i);
+    SLIST_INSERT_HEAD(proc->local ? &context->local : &context->remote, proc, entry);
+    return proc;
+}
+
+bool tutti_proc_leaves(tutti_proc_t *proc)
+{
+    const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;
+    return proc->said_goodbye |= head && TUTTI_ACQUIRE(head->said_goodbye);
+}
+
+void tutti_proc_release(tutti_proc_t *proc)
+{
+    for (unsigned i = 0; i < proc->context->n_transports; i++) {
+        const tutti_transport_t *transport = &proc->context->transports[i];
+        if (proc->views[i].entry && transport->tl->peer_release)
+            transport->tl->peer_release(transport->state, &proc->views[i].peer);
+    }
+}
+
+static void peer_free(void *proc)
+{
+    tutti_segment_unmap(&((tutti_proc_t *)proc)->segment);
+    free(proc);
+}
+
+void tutti_procs_free(ucc_context_h context)
+{
+    tdestroy(context->proc_tree, peer_free);
+}
+
+/* The greeting carries our CPUs, so that each side can tell whether ranks outnumber cores. */
+ucc_status_t tutti_proc_greet(tutti_proc_t *proc)
+{
+    ucc_context_h context = proc->context;
+    if (proc->greeted)
+        return UCC_OK;
+    const ucc_status_t status =
+        tutti_fdpass_send(&context->fdpass, proc->id, PEER_GREETING_KEY, context->segment_fd,
+                          &context->own_cpus, sizeof(context->own_cpus));
+    proc->greeted = status == UCC_OK;
+    return status;
+}
+
+ucc_status_t tutti_proc_meet(tutti_proc_t *proc)
+{
+    ucc_context_h context = proc->context;
+    cpu_set_t     cpus;
+    int           fd;
+    if (proc->met)
+        return UCC_OK;
+    if (!tutti_fdpass_take(&context->fdpass, proc->id, PEER_GREETING_KEY, &fd, &cpus, sizeof(cpus)))
+        return UCC_INPROGRESS;
+
+    proc->met = true;
+    CPU_OR(&context->local_cpus, &context->local_cpus, &cpus);
+    context->crowded = ++context->n_met >= (unsigned)CPU_COUNT(&context->local_cpus);
+    if (fd < 0)
+        return UCC_OK;
+    if (tutti_segment_map(&proc->segment, proc->address->shared_bytes, fd) != UCC_OK)
+        tutti_log(TUTTI_LOG_INFO, "%s", tutti_last_reason());
+    close(fd);
+    for (unsigned i = 0; i < context->n_transports && proc->segment.base; i++) {
+        tutti_view_t *view = &proc->views[i];
+        if (view->entry)
+            view->peer.shared = proc->segment.base + view->entry->shared_offset;
+    }
+    return UCC_OK;
+}

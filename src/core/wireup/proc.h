@@ -1,0 +1,79 @@
+/* The other contexts that this one knows, and the addresses that introduce them. */
+#ifndef TUTTI_CORE_PROC_H
+#define TUTTI_CORE_PROC_H
+
+#include "core/wireup/segment.h"
+
+#include <ucc/api/tutti_tl.h>
+
+#include <sys/queue.h>
+
+/* An address is this, then `n_tls` entries, then their TLs' own addresses. */
+typedef struct tutti_address {
+    uint32_t bytes;
+    uint8_t  n_tls;
+    bool     hierarchy;
+    bool     failed; /* The context could not be made, and only takes part to say so. */
+    uint64_t id, machine;
+    uint64_t nonce; /* Tells apart the exchanges of teams with the same members. */
+    uint32_t shared_bytes;
+    int32_t  pid;
+    char     host[64];
+} tutti_address_t;
+
+typedef struct tutti_address_entry {
+    uint64_t name, tune; /* Hashes. */
+    uint32_t offset, bytes;
+    uint64_t shared_offset;
+} tutti_address_entry_t;
+
+typedef struct tutti_proc tutti_proc_t;
+
+/* A peer as one of our transports sees it. */
+typedef struct tutti_view {
+    tutti_peer_t                 peer;
+    tutti_proc_t                *proc;
+    const tutti_address_entry_t *entry; /* NULL where it lacks this TL. */
+} tutti_view_t;
+
+typedef enum {
+    TUTTI_PROC_ALIVE,
+    TUTTI_PROC_GONE, /* Out of reach. It may have finished its part and left. */
+    TUTTI_PROC_DEAD  /* It ended without destroying its context. */
+} tutti_fate_t;
+
+struct tutti_proc {
+    uint64_t               id; /* First, as the key of the context's tree. */
+    const tutti_address_t *address;
+    ucc_context_h          context;
+    SLIST_ENTRY(tutti_proc) entry;
+    bool            local;
+    bool            greeted, met; /* We have sent it our segment; we have had its answer. */
+    bool            watched;      /* It is our neighbour in a team that spans machines. */
+    bool            said_goodbye, released, jammed;
+    tutti_fate_t    fate;
+    double          lost_at;
+    tutti_segment_t segment;
+    tutti_view_t    views[]; /* By transport. */
+};
+
+/* Fills context->address from its transports. */
+ucc_status_t tutti_address_pack(ucc_context_h context);
+
+/* Finds or adds the peer with this address. NULL if memory runs out. */
+tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address);
+tutti_proc_t *tutti_proc_find(ucc_context_h context, uint64_t id);
+void          tutti_procs_free(ucc_context_h context);
+
+/* Whether it has said that it destroys its context. UCX prints an error if we then write to it. */
+bool tutti_proc_leaves(tutti_proc_t *proc);
+
+/* Ends its messages, and closes the connections to it. */
+void tutti_proc_release(tutti_proc_t *proc);
+
+/* Local peers swap their context segments once, when they first share a team. Both calls answer
+ * UCC_INPROGRESS where they must be repeated. A peer may be met and yet have no segment. */
+ucc_status_t tutti_proc_greet(tutti_proc_t *proc);
+ucc_status_t tutti_proc_meet(tutti_proc_t *proc);
+
+#endif
