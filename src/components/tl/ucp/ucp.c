@@ -41,6 +41,8 @@ static const struct {
     /* If a peer dies within a blocking connect, UCX destroys the endpoint that it hands out, or
      * aborts. A silent machine would also keep us in it for minutes. */
     {UCP_TCP, "TCP_CONN_NB", "y", {"UCX_TCP_CONN_NB"}},
+    /* The kernel's probes of an idle connection would close it after 28 s of an outage. */
+    {UCP_TCP, "TCP_KEEPIDLE", "inf", {"UCX_TCP_KEEPIDLE"}},
     {0}};
 
 static uint64_t ucp_query_mem_types(ucp_context_h context)
@@ -92,9 +94,9 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     ucs_status_t          status = ucp_config_read("UCC", NULL, &config);
     if (status != UCS_OK)
         return status;
-    /* UCX's own 20 s would leave a silent link unnoticed for too long. */
+    /* UCX's keepalives would close a connection during an outage that the core sits out. */
     if (!getenv("UCX_KEEPALIVE_INTERVAL"))
-        status = ucp_config_modify(config, "KEEPALIVE_INTERVAL", "2s");
+        status = ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
     /* Through shared memory, 16 KiB take 0.7 us eagerly, and 3.7 us by the rendezvous that UCX
      * would pick. It has had a threshold for that case alone since 1.17. */
     unsigned major, minor, release;
