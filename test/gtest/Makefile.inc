@@ -1,8 +1,13 @@
 gtest_sources += \
+	test/gtest/api/aborts_test.cc \
 	test/gtest/api/algorithms_test.cc \
 	test/gtest/api/arguments_test.cc \
+	test/gtest/api/deaths_test.cc \
 	test/gtest/api/endurance_test.cc \
-	test/gtest/api/faults_test.cc \
+	test/gtest/api/errors_test.cc \
+	test/gtest/api/fork_test.cc \
+	test/gtest/api/lateness_test.cc \
+	test/gtest/api/outages_test.cc \
 	test/gtest/api/requests_test.cc \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \
@@ -10,6 +15,8 @@ gtest_sources += \
 	test/gtest/harness/board.h \
 	test/gtest/harness/collective.cc \
 	test/gtest/harness/collective.h \
+	test/gtest/harness/faults.cc \
+	test/gtest/harness/faults.h \
 	test/gtest/harness/intercept.cc \
 	test/gtest/harness/intercept.h \
 	test/gtest/harness/job.cc \

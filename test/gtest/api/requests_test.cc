@@ -2,6 +2,8 @@
  * users' datatypes. */
 #include "../harness/routes.h"
 
+#include <ucc/api/tutti_ext.h>
+
 #include <cstring>
 #include <deque>
 
@@ -479,5 +481,22 @@ TEST_P(Requests, ATypeThatPacksMayBeUsedOnSomeRanksOnly)
                 EXPECT_EQ(0, EveryOther::open_states);
             }
         ucc_dt_destroy(spread);
+    });
+}
+
+TEST(Advance, SaysWhetherACallHasMoved)
+{
+    Job(2).run([](Rank &rank) {
+        Collective call({UCC_COLL_TYPE_ALLREDUCE, 2}, rank.world);
+        if (rank.id == 0) {
+            ASSERT_OK(call.start());
+            EXPECT_FALSE(tutti_context_advance(rank.context));
+        }
+        rank.meet(false);
+        EXPECT_TRUE(rank.id == 0 || call.run(rank) == UCC_OK);
+        rank.meet(false);
+        EXPECT_EQ(rank.id == 0, tutti_context_advance(rank.context));
+        EXPECT_TRUE(rank.id == 1 || ucc_collective_test(call.request) == UCC_OK);
+        EXPECT_FALSE(tutti_context_advance(nullptr));
     });
 }

@@ -1,0 +1,55 @@
+/* A rank forks, as a data loader does. */
+#include "../harness/faults.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+ROUTED_SUITE(Fork, EVERY_ROUTE);
+
+TEST_P(Fork, WorkersReadTheBuffersAndExitWhileTheRanksGoOn)
+{
+    job_of(2).run([](Rank &rank) {
+        for (const bool tidy : {false, true}) {
+            Collective call({UCC_COLL_TYPE_ALLREDUCE, 300000}, rank.world);
+            int        status = -1;
+            ASSERT_OK(call.run(rank));
+
+            const pid_t worker = fork();
+            if (worker == 0) {
+                const bool right = call.correct();
+                if (tidy) /* As an interpreter does that runs its destructors. */
+                    rank.close();
+                _exit(right ? 0 : 1);
+            }
+            Matrix().random(rank, rank.world, 1);
+            ASSERT_EQ(worker, waitpid(worker, &status, 0));
+            EXPECT_EQ(0, status);
+            rank.meet();
+            rank.poll_for(0.1);
+            Matrix().at_size(rank, rank.world, 300000);
+        }
+    });
+}
+
+TEST_P(Fork, AWorkerDoesNotHideItsParentsDeath)
+{
+    Job job   = job_of(2);
+    job.dying = {1};
+    job.run([&](Rank &rank) {
+        check(rank, rank.world, {UCC_COLL_TYPE_BARRIER});
+        rank.poll_for(0.1); /* Until every connection is made. */
+        rank.meet();
+        if (rank.id == 1) {
+            if (fork() == 0) {
+                for (const double end = now() + 12; !rank.word(RELEASED) && now() < end;)
+                    usleep(1000);
+                _exit(0);
+            }
+            die(rank);
+        }
+        EXPECT_LT(rank.call(rank.world, BARRIER), UCC_OK);
+        expect_noticed_in_time(rank, GetParam());
+        rank.word(RELEASED) = 1;
+        expect_named(rank, job, 1);
+    });
+}
