@@ -57,6 +57,22 @@ bool tutti_text_same(const char *a, const char *b)
     }
 }
 
+bool tutti_text_selects(const char *list, const char *name)
+{
+    list += strspn(list, TEXT_SPACES);
+    const bool inverted = *list == '^';
+    list += inverted;
+    list += strspn(list, TEXT_SPACES);
+    const bool whole = *list == '=';
+    for (list += whole; *(list += strspn(list, "," TEXT_SPACES));) {
+        const size_t length = strcspn(list, ":," TEXT_SPACES); /* NCCL skips a ":PORT". */
+        if (length && strncmp(list, name, length) == 0 && (!whole || !name[length]))
+            return !inverted;
+        list += strcspn(list, "," TEXT_SPACES);
+    }
+    return inverted;
+}
+
 int tutti_text_find(const char *word, const char *const *words)
 {
     for (int i = 0; words[i]; i++)

@@ -18,6 +18,10 @@ bool tutti_text_same(const char *a, const char *b);
 /* The word's index in a list that ends with NULL, or -1. */
 int tutti_text_find(const char *word, const char *const *words);
 
+/* Whether a list in NCCL_SOCKET_IFNAME's syntax selects the name. It holds beginnings of names with
+ * commas between, or after "=" whole names. A leading "^" inverts it. */
+bool tutti_text_selects(const char *list, const char *name);
+
 /* How many slips of the hand lie between two names: letters added, lost, changed or swapped. */
 unsigned tutti_text_distance(const char *a, const char *b);
 

@@ -2,9 +2,12 @@ if HAVE_UCX
 plugin_PROGRAMS += lib/ucc/libucc_tl_ucp.so
 lib_ucc_libucc_tl_ucp_so_SOURCES = \
 	src/components/tl/ucp/check.c \
+	src/components/tl/ucp/devices.c \
+	src/components/tl/ucp/devices.h \
 	src/components/tl/ucp/messages.c \
 	src/components/tl/ucp/ucp.c \
-	src/components/tl/ucp/ucp.h
+	src/components/tl/ucp/ucp.h \
+	src/utils/text.c
 lib_ucc_libucc_tl_ucp_so_LDADD   = $(LIBUCC) $(UCX_LIBS)
 lib_ucc_libucc_tl_ucp_so_LDFLAGS = $(LINK_PLUGIN)
 endif

@@ -1,17 +1,24 @@
 /* TL UCP's table, and how it starts UCX. */
 #include "components/tl/ucp/ucp.h"
 
+#include "components/tl/ucp/devices.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 typedef struct {
     const char *net_devices;
+    const char *socket_ifname;
 } ucp_settings_t;
 
 static const tutti_setting_t ucp_settings[] = {
     {"NET_DEVICES", "all", "The network devices that UCX may use, as in UCX_NET_DEVICES.",
      TUTTI_SETTING_STRING, offsetof(ucp_settings_t, net_devices), NULL},
+    {"SOCKET_IFNAME", "",
+     "The interfaces that TCP may use, in the syntax of NCCL_SOCKET_IFNAME, which counts if this\n"
+     "is empty. A list in NET_DEVICES or UCX_NET_DEVICES overrides both.",
+     TUTTI_SETTING_STRING, offsetof(ucp_settings_t, socket_ifname), NULL},
     {0}};
 
 const ucs_memory_type_t ucp_memory_types[UCC_MEMORY_TYPE_LAST] = {
@@ -58,40 +65,22 @@ static uint64_t ucp_query_mem_types(ucp_context_h context)
     return types;
 }
 
-/* UCP tells which transports it has only in print. */
-static unsigned ucp_transports(ucp_context_h context)
-{
-    char    *text = NULL;
-    size_t   bytes;
-    unsigned found  = UCP_SHARED_MEMORY | UCP_TCP;
-    FILE    *stream = open_memstream(&text, &bytes);
-    if (!stream)
-        return found;
-    ucp_context_print_info(context, stream);
-    if (fclose(stream) == 0)
-        found = (strstr(text, "posix/") || strstr(text, "sysv/") ? UCP_SHARED_MEMORY : 0) |
-                (strstr(text, "tcp/") ? UCP_TCP : 0);
-    free(text);
-    return found;
-}
-
 static bool ucp_user_sets(const char *const names[2])
 {
     return (names[0] && getenv(names[0])) || (names[1] && getenv(names[1]));
 }
 
 static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t *tl,
-                                     unsigned tweaked)
+                                     unsigned tweaked, const char *net_devices)
 {
-    const ucp_settings_t *settings = tl->settings;
-    const unsigned        peers    = tl->estimated_peers;
-    const ucp_params_t    params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME |
-                                                  (peers ? UCP_PARAM_FIELD_ESTIMATED_NUM_EPS : 0),
-                                    .features          = UCP_FEATURE_TAG,
-                                    .estimated_num_eps = peers,
-                                    .name              = "tutti"};
-    ucp_config_t         *config;
-    ucs_status_t          status = ucp_config_read("UCC", NULL, &config);
+    const unsigned     peers  = tl->estimated_peers;
+    const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME |
+                                               (peers ? UCP_PARAM_FIELD_ESTIMATED_NUM_EPS : 0),
+                                 .features          = UCP_FEATURE_TAG,
+                                 .estimated_num_eps = peers,
+                                 .name              = "tutti"};
+    ucp_config_t      *config;
+    ucs_status_t       status = ucp_config_read("UCC", NULL, &config);
     if (status != UCS_OK)
         return status;
     /* UCX's keepalives would close a connection during an outage that the core sits out. */
@@ -104,8 +93,8 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     const bool since_1_17 = major > 1 || minor >= 17;
     if (status == UCS_OK && since_1_17 && !getenv("UCX_RNDV_THRESH"))
         status = ucp_config_modify(config, "RNDV_THRESH", "intra:33k,inter:auto");
-    if (status == UCS_OK && strcasecmp(settings->net_devices, "all") != 0)
-        status = ucp_config_modify(config, "NET_DEVICES", settings->net_devices);
+    if (status == UCS_OK && net_devices)
+        status = ucp_config_modify(config, "NET_DEVICES", net_devices);
     for (size_t i = 0; ucp_tweaks[i].name && status == UCS_OK; i++) {
         /* An older UCX knows a transport's own setting only without the prefix. */
         const size_t skip = ucp_tweaks[i].transport == UCP_TCP && !since_1_17 ? strlen("TCP_") : 0;
@@ -118,20 +107,46 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     return status;
 }
 
+static bool ucp_names_devices(const char *list)
+{
+    return list && *list && *list != '^' && strcasecmp(list, "all") != 0;
+}
+
+/* The interfaces that the user allows, for devices_find. */
+static const char *ucp_wanted_interfaces(const ucp_settings_t *settings)
+{
+    const char *nccl = getenv("NCCL_SOCKET_IFNAME");
+    if (ucp_names_devices(settings->net_devices) || ucp_names_devices(getenv("UCX_NET_DEVICES")))
+        return "^";
+    return *settings->socket_ifname || !nccl ? settings->socket_ifname : nccl;
+}
+
+/* UCX says what it has found only once it runs, so it may have to start twice. */
 static ucs_status_t ucp_start(ucp_state_t *state, const tutti_tl_params_t *tl, ucp_queues_t *queues)
 {
+    const ucp_settings_t *settings = tl->settings;
+    const char *allowed = strcasecmp(settings->net_devices, "all") ? settings->net_devices : NULL;
     const unsigned     tweaked = (tl->near_covered ? UCP_SHARED_MEMORY : 0) | UCP_TCP;
-    const ucs_status_t status  = ucp_open_context(state, tl, tweaked);
+    const ucs_status_t status  = ucp_open_context(state, tl, tweaked, allowed);
+    devices_t          devices;
+    char               list[2 * DEVICES_LIST_BYTES];
+
     if (status != UCS_OK)
         return status;
-    const unsigned found = ucp_transports(state->context);
-    *queues              = !(found & UCP_SHARED_MEMORY) ? UCP_QUEUES_NONE
-                           : tl->near_covered           ? UCP_QUEUES_SHORT
-                                                        : UCP_QUEUES_USUAL;
-    if (!(tweaked & ~found))
+    if (!devices_find(state->context, ucp_wanted_interfaces(settings), &devices)) {
+        ucp_cleanup(state->context);
+        return UCS_ERR_NO_RESOURCE;
+    }
+    const unsigned found =
+        (devices.shared_memory ? UCP_SHARED_MEMORY : 0) | (devices.tcp ? UCP_TCP : 0);
+    *queues = !devices.shared_memory ? UCP_QUEUES_NONE
+              : tl->near_covered     ? UCP_QUEUES_SHORT
+                                     : UCP_QUEUES_USUAL;
+    if (!(tweaked & ~found) && !devices.passed_over)
         return UCS_OK;
     ucp_cleanup(state->context);
-    return ucp_open_context(state, tl, tweaked & found);
+    devices_list(&devices, 0, devices.n_interfaces, list);
+    return ucp_open_context(state, tl, tweaked & found, devices.passed_over ? list : allowed);
 }
 
 static ucs_status_t ucp_print_card(ucp_state_t *state, ucp_queues_t queues)

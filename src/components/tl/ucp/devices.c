@@ -1,0 +1,197 @@
+/* Left alone, UCX spreads its TCP connections over every interface that is up, whether or not that
+ * leads to the peer. Here we list the interfaces that might. */
+#include "components/tl/ucp/devices.h"
+
+#include "utils/macros.h"
+#include "utils/text.h"
+
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <ifaddrs.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Those of Docker and its networks, libvirt, Kubernetes, Podman and LXC. */
+#define DEVICES_CONTAINER_BRIDGES "@(docker*|br-????????????|virbr*|cni*|podman*|lx[cd]br*)"
+
+static bool devices_is_container_bridge(const char *name)
+{
+    return fnmatch(DEVICES_CONTAINER_BRIDGES, name, FNM_EXTMATCH) == 0;
+}
+
+/* The link's Mbit/s, or 0 if the kernel does not know. */
+static long devices_speed(const char *name)
+{
+    char path[64], text[16] = "";
+    snprintf(path, sizeof(path), "/sys/class/net/%s/speed", name);
+    const int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    const long speed = read(fd, text, sizeof(text) - 1) > 0 ? strtol(text, NULL, 10) : 0;
+    close(fd);
+    return MAX(speed, 0);
+}
+
+static bool devices_has_rdma(const char *name)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/sys/class/net/%s/device/infiniband", name);
+    return access(path, F_OK) == 0;
+}
+
+/* The higher goes first. Where we have RDMA, TCP only serves peers that lack it, and those are on
+ * another network than the cards'. */
+static long devices_promise(const devices_t *devices, const char *name)
+{
+    if (devices_is_container_bridge(name))
+        return -2;
+    return devices->rdma && devices_has_rdma(name) ? -1 : devices_speed(name);
+}
+
+static uint8_t devices_count_bits(const void *mask, size_t bytes)
+{
+    unsigned bits = 0;
+    for (size_t i = 0; i < bytes; i++)
+        bits += (unsigned)__builtin_popcount(((const uint8_t *)mask)[i]);
+    return (uint8_t)bits;
+}
+
+/* As in UCX: the interface's first IPv4 address, or else its first IPv6 one that is not link-local.
+ */
+static bool devices_find_address(const struct ifaddrs *all, devices_interface_t *interface)
+{
+    bool found = false;
+    for (const struct ifaddrs *at = all; at; at = at->ifa_next) {
+        if (!at->ifa_addr || !at->ifa_netmask || strcmp(at->ifa_name, interface->name) != 0)
+            continue;
+        if (at->ifa_addr->sa_family == AF_INET) {
+            const struct sockaddr_in *address = (const struct sockaddr_in *)at->ifa_addr;
+            const struct sockaddr_in *mask    = (const struct sockaddr_in *)at->ifa_netmask;
+            interface->ip =
+                (struct in6_addr){.s6_addr32 = {0, 0, htonl(0xffff), address->sin_addr.s_addr}};
+            interface->subnet_bits = 96 + devices_count_bits(&mask->sin_addr, 4);
+            return true;
+        }
+        const struct sockaddr_in6 *address = (const struct sockaddr_in6 *)at->ifa_addr;
+        const struct sockaddr_in6 *mask    = (const struct sockaddr_in6 *)at->ifa_netmask;
+        if (!found && at->ifa_addr->sa_family == AF_INET6 &&
+            !IN6_IS_ADDR_LINKLOCAL(&address->sin6_addr)) {
+            interface->ip          = address->sin6_addr;
+            interface->subnet_bits = devices_count_bits(&mask->sin6_addr, 16);
+            found                  = true;
+        }
+    }
+    return found;
+}
+
+/* Keeps `interfaces` sorted, and of equals the one that came first in front. */
+static void devices_insert(devices_t *devices, const devices_interface_t *interface)
+{
+    const long promise = devices_promise(devices, interface->name);
+    unsigned   at      = devices->n_interfaces;
+    for (; at && devices_promise(devices, devices->interfaces[at - 1].name) < promise; at--)
+        if (at < DEVICES_MAX_INTERFACES)
+            devices->interfaces[at] = devices->interfaces[at - 1];
+    if (at < DEVICES_MAX_INTERFACES)
+        devices->interfaces[at] = *interface;
+    devices->n_interfaces = MIN(devices->n_interfaces + 1, DEVICES_MAX_INTERFACES);
+}
+
+static void devices_add_other(devices_t *devices, const char *name)
+{
+    const size_t used = strlen(devices->others), length = strlen(name);
+    for (const char *at = devices->others; *at; at = strchr(at, ',') + 1)
+        if (strncmp(at, name, length) == 0 && at[length] == ',')
+            return;
+    if (used + length + 1 < sizeof(devices->others))
+        sprintf(devices->others + used, "%s,", name);
+}
+
+/* UCP tells its resources only in print, as lines that end in " TRANSPORT/DEVICE". */
+static char *devices_print(ucp_context_h context)
+{
+    char  *text = NULL;
+    size_t bytes;
+    FILE  *stream = open_memstream(&text, &bytes);
+    if (!stream)
+        return NULL;
+    ucp_context_print_info(context, stream);
+    if (fclose(stream) == 0)
+        return text;
+    free(text);
+    return NULL;
+}
+
+static bool devices_has_tcp_on(const char *text, const char *name)
+{
+    char ending[IF_NAMESIZE + sizeof(" tcp/\n")];
+    snprintf(ending, sizeof(ending), " tcp/%s\n", name);
+    return strstr(text, ending);
+}
+
+/* An RDMA port's name is CARD:PORT. */
+static void devices_find_rdma(const char *text, devices_t *devices)
+{
+    char name[64];
+    for (const char *line = text; (line = strstr(line, " resource ")); line++) {
+        if (sscanf(line, "%*[^/\n]/%63s", name) == 1 && strchr(name, ':')) {
+            devices_add_other(devices, name);
+            devices->rdma = true;
+        }
+    }
+}
+
+/* getifaddrs lists each link once, and before all addresses. */
+static void devices_find_tcp(const char *text, const struct ifaddrs *all, const char *wanted,
+                             devices_t *devices)
+{
+    unsigned usable = 0;
+    for (const struct ifaddrs *at = all; at; at = at->ifa_next) {
+        devices_interface_t interface = {0};
+        snprintf(interface.name, sizeof(interface.name), "%s", at->ifa_name);
+        if ((at->ifa_addr && at->ifa_addr->sa_family != AF_PACKET) ||
+            !devices_has_tcp_on(text, interface.name))
+            continue;
+        if (at->ifa_flags & IFF_LOOPBACK) {
+            devices_add_other(devices, interface.name);
+            continue;
+        }
+        usable++;
+        if ((!*wanted || tutti_text_selects(wanted, interface.name)) &&
+            devices_find_address(all, &interface))
+            devices_insert(devices, &interface);
+    }
+    /* A machine may have nothing but such a bridge, with the other ranks in its containers. */
+    while (!*wanted && devices->n_interfaces > 1 &&
+           devices_is_container_bridge(devices->interfaces[devices->n_interfaces - 1].name))
+        devices->n_interfaces--;
+    devices->passed_over = usable > devices->n_interfaces;
+}
+
+bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices)
+{
+    struct ifaddrs *all;
+    char           *text = devices_print(context);
+    if (!text || getifaddrs(&all) < 0) {
+        free(text);
+        return false;
+    }
+    *devices = (devices_t){.shared_memory = strstr(text, " posix/") || strstr(text, " sysv/"),
+                           .tcp           = strstr(text, " tcp/")};
+    devices_find_rdma(text, devices);
+    devices_find_tcp(text, all, wanted, devices);
+    freeifaddrs(all);
+    free(text);
+    return true;
+}
+
+void devices_list(const devices_t *devices, unsigned first, unsigned count,
+                  char list[2 * DEVICES_LIST_BYTES])
+{
+    char *end = stpcpy(list, devices->others);
+    for (unsigned i = first; i < first + count; i++)
+        end += sprintf(end, "%s,", devices->interfaces[i].name);
+    if (end > list)
+        end[-1] = '\0';
+}
