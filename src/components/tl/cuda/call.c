@@ -1,22 +1,32 @@
-/* Takes a call from its post to its end: the seat, the verdict, and the way that was chosen. */
+/* Takes a call from its post to its end: publishes its record, chooses a path, and runs that. */
+#include "components/tl/cuda/call.h"
+
+#include "components/tl/cuda/ahead.h"
+#include "components/tl/cuda/device.h"
+#include "components/tl/cuda/direct.h"
+#include "components/tl/cuda/exchange.h"
 #include "components/tl/cuda/flow.h"
+#include "components/tl/cuda/ranges.h"
+#include "components/tl/cuda/record.h"
+#include "components/tl/cuda/staged.h"
+#include "components/tl/cuda/step.h"
 
 #include <string.h>
 
 static void call_begin(cuda_team_t *team, const tutti_call_t *call)
 {
     team->recorded = call->seq;
-    team->phase    = CUDA_SEATING;
+    team->phase    = CUDA_PUBLISHING;
     team->ticket   = 0;
 }
 
-static ucc_status_t call_take_seat(cuda_team_t *team, const tutti_call_t *call)
+static ucc_status_t call_publish(cuda_team_t *team, const tutti_call_t *call)
 {
     for (uint32_t rank = 0; rank < team->size; rank++)
         if (rank != team->rank && cuda_load(&team->params->pulses[rank].ended) < team->seq &&
-            cuda_load(&cuda_seat(team, rank)->enqueued) < team->seq)
+            cuda_load(&cuda_rank_block(team, rank)->enqueued) < team->seq)
             return UCC_INPROGRESS;
-    team->seat->record = team->record;
+    team->own->record = team->record;
     for (cuda_role_t role = 0; role < CUDA_SIDES; role++) {
         const tutti_buffer_t *buffer = role == CUDA_SRC ? &call->src : &call->dst;
         if (team->record.sides[role].has_spans)
@@ -27,22 +37,23 @@ static ucc_status_t call_take_seat(cuda_team_t *team, const tutti_call_t *call)
     team->next  = 0;
     team->phase = CUDA_GATHERING;
     const ucc_status_t status =
-        team->record.traits & CUDA_EARLY ? cuda_lane_follow(team, call->after) : UCC_OK;
+        team->record.traits & CUDA_EARLY ? cuda_ahead_follow(team, call->after) : UCC_OK;
     if (status == UCC_OK)
-        cuda_store(&team->seat->seq, call->seq);
+        cuda_store(&team->own->seq, call->seq);
     return status;
 }
 
-/* A rank that took its seat keeps it until we have ended the call, so the second look is final. */
+/* Reads `seq` again after `passed`: the peer may have joined this call and declined a later one.
+ * It cannot overwrite `seq` until we finish. */
 static ucc_status_t call_gather(cuda_team_t *team)
 {
     for (; team->next < team->size; team->next++) {
-        const cuda_seat_t *seat = cuda_seat(team, team->next);
-        if (cuda_load(&seat->seq) == team->seq)
+        const cuda_rank_block_t *block = cuda_rank_block(team, team->next);
+        if (cuda_load(&block->seq) == team->seq)
             continue;
-        if (cuda_load(&seat->passed) < team->seq)
+        if (cuda_load(&block->passed) < team->seq)
             return UCC_INPROGRESS;
-        if (cuda_load(&seat->seq) != team->seq)
+        if (cuda_load(&block->seq) != team->seq)
             return cuda_pass(team, CUDA_WHY_PEER_PASSED);
     }
     return UCC_OK;
@@ -51,18 +62,18 @@ static ucc_status_t call_gather(cuda_team_t *team)
 static void call_offer_scratch(cuda_team_t *team)
 {
     const cuda_context_t *context = team->context;
-    cuda_offer_t         *offer   = &team->seat->offer;
+    cuda_offer_t         *offer   = &team->own->offer;
     uint16_t              slots[] = {CUDA_NO_SLOT, CUDA_NO_SLOT};
     if (cuda_scratch_take(team)) {
         slots[0] = offer->scratch_slot = cuda_export_find(team, &context->scratch, team->seq);
         offer->scratch_offset = (uintptr_t)context->scratch_base - (uintptr_t)context->scratch.base;
         offer->scratch_bytes  = context->settings->scratch;
     }
-    cuda_handover_begin(team, slots, slots[0] == CUDA_NO_SLOT);
+    cuda_exchange_begin(team, slots, slots[0] == CUDA_NO_SLOT);
 }
 
 /* It depends on the records alone. A call whose ranks disagree is passed on, to be reported. */
-static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
+static ucc_status_t call_compare(cuda_team_t *team, const tutti_call_t *call)
 {
     uint32_t epochs  = 0;
     team->traits     = 0;
@@ -70,7 +81,7 @@ static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
     team->one_gpu    = true;
     team->shares_gpu = false;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        const cuda_record_t *record = &cuda_seat(team, rank)->record;
+        const cuda_record_t *record = &cuda_rank_block(team, rank)->record;
         if (record->check != call->check)
             return TUTTI_PASS;
         team->traits |= record->traits;
@@ -80,8 +91,8 @@ static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
         epochs += record->epoch;
     }
     for (uint32_t rank = 0; rank < team->size; rank++)
-        if (cuda_seat(team, rank)->record.epochs != epochs)
-            team->traits |= CUDA_FRESH;
+        if (cuda_rank_block(team, rank)->record.epochs != epochs)
+            team->traits |= CUDA_UNMAPPED;
     if ((call->type & CUDA_V_TYPES) && !cuda_flows_agree(team, call))
         return TUTTI_PASS;
     team->swaps = (call->type & CUDA_ALLTOALLS) && (team->traits & CUDA_IN_PLACE);
@@ -90,41 +101,41 @@ static ucc_status_t call_judge(cuda_team_t *team, const tutti_call_t *call)
     return UCC_OK;
 }
 
-/* Goes as far as the verdict, which it may be asked for again. It touches no buffer. */
-static ucc_status_t call_meet(cuda_team_t *team, const tutti_call_t *call)
+/* Goes as far as comparing the records, and may be called again. It touches no buffer. */
+static ucc_status_t call_agree(cuda_team_t *team, const tutti_call_t *call)
 {
-    ucc_status_t status = team->phase == CUDA_SEATING ? call_take_seat(team, call) : UCC_OK;
+    ucc_status_t status = team->phase == CUDA_PUBLISHING ? call_publish(team, call) : UCC_OK;
     if (status == UCC_OK && (status = call_gather(team)) == UCC_OK)
-        status = call_judge(team, call);
+        status = call_compare(team, call);
     return status;
 }
 
 /* Where all are ready and share a GPU, it is faster to pick the rank that has it, and wait. */
-static bool call_suits_lanes(const cuda_team_t *team)
+static bool call_goes_ahead(const cuda_team_t *team)
 {
-    return (team->common & CUDA_HAS_LANE) && !(team->traits & (CUDA_PRIVATE | CUDA_FRESH)) &&
-           ((team->traits & CUDA_EARLY) || (!team->shares_gpu && (team->traits & CUDA_BULKY)));
+    return (team->common & CUDA_CAN_GO_AHEAD) &&
+           !(team->traits & (CUDA_UNSHAREABLE | CUDA_UNMAPPED)) &&
+           ((team->traits & CUDA_EARLY) || (!team->shares_gpu && (team->traits & CUDA_LARGE)));
 }
 
-/* An early rank joins a handover only when its turn has come, so that also waits for its buffers.
- */
+/* An early rank joins a handle exchange only in its turn, so that also waits for its buffers. */
 static ucc_status_t call_choose(cuda_team_t *team)
 {
-    if (call_suits_lanes(team)) {
-        cuda_lane_begin(team);
+    if (call_goes_ahead(team)) {
+        cuda_ahead_begin(team);
         return UCC_OK;
     }
-    team->phase = CUDA_HANDING_OVER;
-    if (team->traits & CUDA_PRIVATE) {
-        if (!(team->traits & CUDA_BULKY))
-            return cuda_pass(team, CUDA_WHY_SMALL_PRIVATE);
-        cuda_explain(team, CUDA_WHY_PRIVATE);
+    team->phase = CUDA_EXCHANGING;
+    if (team->traits & CUDA_UNSHAREABLE) {
+        if (!(team->traits & CUDA_LARGE))
+            return cuda_pass(team, CUDA_WHY_SMALL_UNSHAREABLE);
+        cuda_explain(team, CUDA_WHY_UNSHAREABLE);
         call_offer_scratch(team);
-    } else if (team->traits & (CUDA_FRESH | CUDA_EARLY)) {
+    } else if (team->traits & (CUDA_UNMAPPED | CUDA_EARLY)) {
         const uint16_t slots[] = {team->record.sides[CUDA_SRC].slot,
                                   team->record.sides[CUDA_DST].slot};
-        cuda_handover_begin(team, slots, false);
-    } else if ((team->traits & CUDA_DOUBTS) && (team->common & CUDA_LIGHT)) {
+        cuda_exchange_begin(team, slots, false);
+    } else if ((team->traits & CUDA_DOUBTS) && (team->common & CUDA_SMALL)) {
         cuda_explain(team, CUDA_WHY_IN_DOUBT);
         return TUTTI_PASS_IN_ORDER;
     } else {
@@ -133,16 +144,16 @@ static ucc_status_t call_choose(cuda_team_t *team)
     return UCC_OK;
 }
 
-static ucc_status_t call_hand_over(cuda_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t call_exchange(cuda_team_t *team, const tutti_call_t *call, bool *moved)
 {
-    const ucc_status_t status = cuda_handover_test(team, moved);
+    const ucc_status_t status = cuda_exchange_test(team, moved);
     if (status == TUTTI_PASS) { /* Another run may fare better, and must give the same bits. */
         cuda_explain(team, CUDA_WHY_NOT_MAPPED);
         return TUTTI_PASS_IN_ORDER;
     }
     if (status != UCC_OK)
         return status;
-    if (!(team->traits & CUDA_PRIVATE))
+    if (!(team->traits & CUDA_UNSHAREABLE))
         cuda_direct_begin(team);
     else if (!cuda_staged_begin(team, call))
         return cuda_pass(team, CUDA_WHY_SCRATCH_SHORT);
@@ -155,12 +166,12 @@ static ucc_status_t call_advance(cuda_team_t *team, const tutti_call_t *call, bo
     if (team->record.epoch != team->context->epoch)
         return tutti_fail(UCC_ERR_NO_RESOURCE, "the CUDA context ended during a collective");
     if (team->phase <= CUDA_GATHERING &&
-        ((status = call_meet(team, call)) != UCC_OK || (status = call_choose(team)) != UCC_OK))
+        ((status = call_agree(team, call)) != UCC_OK || (status = call_choose(team)) != UCC_OK))
         return status;
-    if (team->phase == CUDA_HANDING_OVER && (status = call_hand_over(team, call, moved)) != UCC_OK)
+    if (team->phase == CUDA_EXCHANGING && (status = call_exchange(team, call, moved)) != UCC_OK)
         return status;
-    if (team->phase == CUDA_ON_LANES)
-        return (status = cuda_lane_enqueue(team, call)) == UCC_OK ? UCC_INPROGRESS : status;
+    if (team->phase == CUDA_AHEAD)
+        return (status = cuda_ahead_enqueue(team, call)) == UCC_OK ? UCC_INPROGRESS : status;
     return team->phase == CUDA_DIRECT ? cuda_direct_test(team, call, moved)
                                       : cuda_staged_test(team, call, moved);
 }
@@ -168,9 +179,9 @@ static ucc_status_t call_advance(cuda_team_t *team, const tutti_call_t *call, bo
 ucc_status_t cuda_coll_test(void *state, const tutti_call_t *call, bool *moved)
 {
     cuda_team_t *team = state;
-    if (call->seq <= team->lane.seq) {
+    if (call->seq <= team->ahead.seq) {
         cuda_ranges_sweep_if_due(team->context, team->record.arrived);
-        return cuda_lane_test(team, call);
+        return cuda_ahead_test(team, call);
     }
     const ucc_status_t status = call_advance(team, call, moved);
     if (status == UCC_OK || status == TUTTI_PASS || status == TUTTI_PASS_IN_ORDER) {
@@ -187,7 +198,7 @@ ucc_status_t cuda_coll_post(void *state, const tutti_call_t *call)
     bool         moved;
     if (call->seq > team->recorded) {
         if (!cuda_record_call(team, call)) {
-            cuda_store(&team->seat->passed, call->seq);
+            cuda_store(&team->own->passed, call->seq);
             return TUTTI_PASS;
         }
         call_begin(team, call);
@@ -199,10 +210,11 @@ ucc_status_t cuda_coll_post(void *state, const tutti_call_t *call)
 static ucc_status_t call_advance_early(cuda_team_t *team, const tutti_call_t *call)
 {
     if (call->seq > team->recorded) {
-        if (!cuda_lane_is_due(team, call))
+        if (!cuda_ahead_is_due(team, call))
             return UCC_INPROGRESS;
         if (!cuda_record_call(team, call) ||
-            (team->record.traits & (CUDA_HAS_LANE | CUDA_PRIVATE | CUDA_FRESH)) != CUDA_HAS_LANE)
+            (team->record.traits & (CUDA_CAN_GO_AHEAD | CUDA_UNSHAREABLE | CUDA_UNMAPPED)) !=
+                CUDA_CAN_GO_AHEAD)
             return TUTTI_PASS;
         team->record.traits |= CUDA_EARLY;
         call_begin(team, call);
@@ -210,23 +222,23 @@ static ucc_status_t call_advance_early(cuda_team_t *team, const tutti_call_t *ca
     if (team->record.epoch != team->context->epoch)
         return TUTTI_PASS;
     if (team->phase <= CUDA_GATHERING) {
-        const ucc_status_t status = call_meet(team, call);
-        if (status != UCC_OK || !call_suits_lanes(team))
+        const ucc_status_t status = call_agree(team, call);
+        if (status != UCC_OK || !call_goes_ahead(team))
             return status == UCC_OK ? TUTTI_PASS : status;
-        cuda_lane_begin(team);
+        cuda_ahead_begin(team);
     }
-    const ucc_status_t status = cuda_lane_enqueue(team, call);
+    const ucc_status_t status = cuda_ahead_enqueue(team, call);
     return status == UCC_ERR_IO_ERROR ? TUTTI_PASS : status; /* In its turn, the core says why. */
 }
 
 ucc_status_t cuda_coll_ahead(void *state, const tutti_call_t *call, tutti_mark_t *end)
 {
     cuda_team_t       *team   = state;
-    const ucc_status_t status = call->seq == team->lane.seq ? UCC_OK
-                                : call->seq == team->posted ? UCC_INPROGRESS
-                                                            : call_advance_early(team, call);
+    const ucc_status_t status = call->seq == team->ahead.seq ? UCC_OK
+                                : call->seq == team->posted  ? UCC_INPROGRESS
+                                                             : call_advance_early(team, call);
     if (status == UCC_OK)
-        *end = team->lane.end;
+        *end = team->ahead.end;
     return status;
 }
 
@@ -234,15 +246,17 @@ ucc_status_t cuda_coll_ahead(void *state, const tutti_call_t *call, tutti_mark_t
 ucc_status_t cuda_coll_abort(void *state, const tutti_call_t *call)
 {
     cuda_team_t *team = state;
-    if (call->seq <= team->lane.seq)
-        return cuda_lane_abandon(team, call->seq) ? UCC_OK : UCC_INPROGRESS;
+    if (call->seq <= team->ahead.seq)
+        return cuda_ahead_abandon(team, call->seq) ? UCC_OK : UCC_INPROGRESS;
     if (team->phase != CUDA_IDLE && team->seq == call->seq) {
         if (team->record.epoch == team->context->epoch && cuda_step_watch(team) == UCC_INPROGRESS)
             return UCC_INPROGRESS;
-        if (!cuda_direct_withdraw(team))
+        const uint32_t worker = cuda_claim(team, CUDA_CLAIM_WITHDRAWN);
+        if (!(worker == CUDA_CLAIM_AHEAD ? cuda_ahead_abandon(team, team->seq)
+                                         : cuda_direct_withdraw(team, worker)))
             return UCC_INPROGRESS;
-        if (team->phase == CUDA_HANDING_OVER)
-            cuda_handover_cancel(team);
+        if (team->phase == CUDA_EXCHANGING)
+            cuda_exchange_cancel(team);
     }
     team->phase = CUDA_IDLE;
     return UCC_OK;

@@ -4,8 +4,12 @@
  * processes. On several, the first rank of each does that GPU's share.
  *
  * Nobody touches a peer's buffer before the call is claimed, and a rank that gives up can instead
- * withdraw it. The board's `claim` holds the call's number, and below it who has claimed it. */
+ * withdraw it. The control segment's `claim` holds the call's number, and below it who has it. */
+#include "components/tl/cuda/direct.h"
+
+#include "components/tl/cuda/elect.h"
 #include "components/tl/cuda/flow.h"
+#include "components/tl/cuda/step.h"
 
 #define DIRECT_STEP 1
 
@@ -20,9 +24,9 @@
 
 uint32_t cuda_claim(const cuda_team_t *team, uint32_t who)
 {
-    uint64_t claim = cuda_load(&team->board->claim);
+    uint64_t claim = cuda_load(&team->control->claim);
     while (claim >> 8 < team->seq)
-        if (__atomic_compare_exchange_n(&team->board->claim, &claim, team->seq << 8 | who, false,
+        if (__atomic_compare_exchange_n(&team->control->claim, &claim, team->seq << 8 | who, false,
                                         __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
             return who;
     return (uint8_t)claim;
@@ -30,7 +34,7 @@ uint32_t cuda_claim(const cuda_team_t *team, uint32_t who)
 
 static bool direct_on_our_gpu(const cuda_team_t *team, uint32_t rank)
 {
-    return cuda_seat(team, rank)->record.device == team->record.device;
+    return cuda_rank_block(team, rank)->record.device == team->record.device;
 }
 
 /* An allreduce is cut into one slice for each GPU. Returns where ours starts. */
@@ -146,7 +150,7 @@ ucc_status_t cuda_direct_test(cuda_team_t *team, const tutti_call_t *call, bool 
     if (!direct->claimed) {
         if (direct_our_turn(team))
             cuda_claim(team, team->one_gpu ? team->rank : CUDA_EVERYONE);
-        const uint64_t claim = cuda_load(&team->board->claim);
+        const uint64_t claim = cuda_load(&team->control->claim);
         /* After a withdrawal, the core fails the call with its cause. */
         if (claim >> 8 != team->seq || (uint8_t)claim == CUDA_CLAIM_WITHDRAWN)
             return UCC_INPROGRESS;
@@ -169,12 +173,9 @@ ucc_status_t cuda_direct_test(cuda_team_t *team, const tutti_call_t *call, bool 
     return UCC_OK;
 }
 
-bool cuda_direct_withdraw(cuda_team_t *team)
+bool cuda_direct_withdraw(cuda_team_t *team, uint32_t worker)
 {
-    const uint32_t worker = cuda_claim(team, CUDA_CLAIM_WITHDRAWN);
-    if (worker == CUDA_CLAIM_LANES)
-        return cuda_lane_abandon(team, team->seq);
-    cuda_store(&team->seat->quit, team->seq);
+    cuda_store(&team->own->quit, team->seq);
     for (uint32_t rank = 0; rank < team->size; rank++)
         if (cuda_includes(worker, rank) && !cuda_step_ended(team, rank, DIRECT_STEP) &&
             !cuda_has_quit(team, rank, team->seq))

@@ -6,7 +6,7 @@
  *
  * Where none of them holds, small calls go through the host for a while, since the copy engines
  * serve any process at once. Then the guesses get another try. */
-#include "components/tl/cuda/team.h"
+#include "components/tl/cuda/elect.h"
 
 /* A switch takes 135 us on an H200. */
 #define ELECT_NO_SWITCH 100e-6
@@ -27,18 +27,18 @@ typedef union elect_history {
 
 static elect_history_t elect_history(const cuda_team_t *team)
 {
-    return (elect_history_t){.word = cuda_load(&team->board->history)};
+    return (elect_history_t){.word = cuda_load(&team->control->history)};
 }
 
 /* No other process can have taken the GPU since the last call's work. */
 static bool elect_certain(const cuda_team_t *team, double now)
 {
-    return now - (double)cuda_load(&team->board->last_end) * 1e-9 < ELECT_NO_SWITCH;
+    return now - (double)cuda_load(&team->control->last_end) * 1e-9 < ELECT_NO_SWITCH;
 }
 
 bool cuda_election_in_doubt(const cuda_team_t *team, uint64_t seq, double now)
 {
-    return seq < cuda_load(&team->board->doubt_until) && !elect_certain(team, now);
+    return seq < cuda_load(&team->control->doubt_until) && !elect_certain(team, now);
 }
 
 void cuda_elect(cuda_team_t *team)
@@ -46,17 +46,17 @@ void cuda_elect(cuda_team_t *team)
     const elect_history_t history  = elect_history(team);
     cuda_election_t      *election = &team->election;
     uint32_t              first = 0, last = 0;
-    double                earliest = cuda_seat(team, 0)->record.arrived;
+    double                earliest = cuda_rank_block(team, 0)->record.arrived;
     for (uint32_t rank = 1; rank < team->size; rank++) {
-        const cuda_record_t *record = &cuda_seat(team, rank)->record;
-        if (record->entered < cuda_seat(team, first)->record.entered)
+        const cuda_record_t *record = &cuda_rank_block(team, rank)->record;
+        if (record->entered < cuda_rank_block(team, first)->record.entered)
             first = rank;
-        if (record->arrived > cuda_seat(team, last)->record.arrived)
+        if (record->arrived > cuda_rank_block(team, last)->record.arrived)
             last = rank;
         if (record->arrived < earliest)
             earliest = record->arrived;
     }
-    const double latest = cuda_seat(team, last)->record.arrived;
+    const double latest = cuda_rank_block(team, last)->record.arrived;
 
     election->guesses[CUDA_GUESS_FIRST] = first;
     election->guesses[CUDA_GUESS_LAST]  = last;
@@ -88,14 +88,14 @@ void cuda_election_learn(const cuda_team_t *team, bool right)
     }
     history.misses += ((right ? 0 : UINT8_MAX) - history.misses) / 16;
     if (!right && history.misses > ELECT_DOUBT)
-        cuda_store(&team->board->doubt_until, team->seq + ELECT_DOUBT_CALLS);
-    cuda_store(&team->board->history, history.word);
+        cuda_store(&team->control->doubt_until, team->seq + ELECT_DOUBT_CALLS);
+    cuda_store(&team->control->history, history.word);
 }
 
 void cuda_election_note_work(const cuda_team_t *team, double now)
 {
     elect_history_t history = elect_history(team);
     history.worker          = (uint8_t)team->rank;
-    cuda_store(&team->board->history, history.word);
-    cuda_store(&team->board->last_end, (uint64_t)(now * 1e9));
+    cuda_store(&team->control->history, history.word);
+    cuda_store(&team->control->last_end, (uint64_t)(now * 1e9));
 }

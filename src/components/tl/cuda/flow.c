@@ -39,7 +39,7 @@ static cuda_flow_t flow_ends(const tutti_call_t *call, uint32_t i)
 static tutti_span_t flow_span(const cuda_team_t *team, const cuda_flow_t *flow, uint32_t rank,
                               cuda_role_t role)
 {
-    const cuda_side_t *side  = &cuda_seat(team, rank)->record.sides[role];
+    const cuda_side_t *side  = &cuda_rank_block(team, rank)->record.sides[role];
     const uint32_t     block = flow->blocks[role];
     return side->has_spans
                ? cuda_spans(team, rank, role)[block]
@@ -81,7 +81,7 @@ uint64_t cuda_flow_address(const cuda_team_t *team, const tutti_call_t *call,
     if (rank == team->rank)
         return (uintptr_t)tutti_block_at(role == CUDA_SRC ? &call->src : &call->dst,
                                          flow->blocks[role]);
-    const cuda_side_t *side = &cuda_seat(team, rank)->record.sides[role];
+    const cuda_side_t *side = &cuda_rank_block(team, rank)->record.sides[role];
     return team->imports[rank].slots[side->slot].address + side->offset +
            (uint64_t)flow_span(team, flow, rank, role).offset;
 }

@@ -2,7 +2,7 @@
  *
  * A range is known by its id, so an address that is freed and allocated again is a new range. A
  * mapping keeps freed memory from going back to the GPU, so the owner looks for freed ranges. */
-#include "components/tl/cuda/team.h"
+#include "components/tl/cuda/ranges.h"
 
 #define RANGES_SWEEP_SECONDS 0.02
 
@@ -13,7 +13,7 @@ static bool range_same(const tutti_mem_attr_t *a, const tutti_mem_attr_t *b)
 
 void cuda_export_set_live(cuda_team_t *team, unsigned slot, bool live)
 {
-    uint64_t      *word = &team->seat->live[slot / 64];
+    uint64_t      *word = &team->own->live[slot / 64];
     const uint64_t bit  = 1ULL << slot % 64;
     cuda_store(word, live ? *word | bit : *word & ~bit);
 }
@@ -89,7 +89,7 @@ void cuda_imports_sweep(cuda_team_t *team, bool everything)
         for (unsigned word = 0; word < CUDA_SLOT_WORDS; word++) {
             uint64_t stale = imports->mapped[word];
             if (stale && !everything)
-                stale &= ~cuda_load(&cuda_seat(team, rank)->live[word]);
+                stale &= ~cuda_load(&cuda_rank_block(team, rank)->live[word]);
             imports->mapped[word] &= ~stale;
             for (; stale; stale &= stale - 1)
                 team->context->gpu->unmap(team->context->queue,

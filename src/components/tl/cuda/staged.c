@@ -4,18 +4,23 @@
  * turns, up the line and back down, and each does all that it can in its turn: it collects what
  * earlier ranks left for it, and leaves what later ones need. That is one round.
  *
- * What a flow leaves lies in a bay. A bay has one or more cells, each within one rank's scratch
- * memory. The fewer bays a collective needs, the larger they are, and the fewer rounds it takes. */
+ * What a flow leaves lies in a staging buffer. That has one or more chunks, each within one rank's
+ * scratch memory. The fewer buffers a collective needs, the larger they are, and the fewer rounds
+ * it takes. */
+#include "components/tl/cuda/staged.h"
+
+#include "components/tl/cuda/elect.h"
 #include "components/tl/cuda/flow.h"
+#include "components/tl/cuda/step.h"
 
-#define STAGED_CELL_ALIGNMENT 256
+#define STAGED_CHUNK_ALIGNMENT 256
 
-/* The part of a flow that goes through one cell in this turn. */
+/* The part of a flow that goes through one chunk in this turn. */
 typedef struct staged_part {
     cuda_team_t        *team;
     const tutti_call_t *call;
     bool                down;
-    uint32_t            index, lane;
+    uint32_t            index, chunk;
     cuda_flow_t         flow;
     size_t              offset, bytes;
 } staged_part_t;
@@ -28,7 +33,7 @@ static bool staged_keeps_total(const tutti_call_t *call)
            call->reduction.datatype != UCC_DT_BFLOAT16;
 }
 
-static uint32_t staged_bays(const cuda_team_t *team, const tutti_call_t *call)
+static uint32_t staged_buffers(const cuda_team_t *team, const tutti_call_t *call)
 {
     const uint32_t n = team->size, flows = cuda_flow_count(call);
     if (call->reduction.run)
@@ -45,9 +50,9 @@ static uint32_t staged_order(const cuda_team_t *team, uint32_t rank, bool down)
     return down ? team->size - 1 - place : place;
 }
 
-/* In an alltoall, a bay serves one flow from the line's first half to its second. Before that it
+/* In an alltoall, a buffer serves one flow from the line's first half to its second. Before that it
  * serves one within the first half, and after it one within the second. */
-static uint32_t staged_pair_bay(uint32_t n, uint32_t from, uint32_t to)
+static uint32_t staged_pair_buffer(uint32_t n, uint32_t from, uint32_t to)
 {
     const uint32_t half = (n + 1) / 2, rest = n / 2;
     if (to < half)
@@ -55,29 +60,30 @@ static uint32_t staged_pair_bay(uint32_t n, uint32_t from, uint32_t to)
     return (from < half ? from * rest + to : (to - half) * rest + from) - half;
 }
 
-static uint32_t staged_copy_bay(const staged_part_t *part)
+static uint32_t staged_copy_buffer(const staged_part_t *part)
 {
     const cuda_team_t *team = part->team;
     const uint32_t     from = staged_order(team, part->flow.from, part->down);
     if (team->swaps || part->call->type == UCC_COLL_TYPE_BCAST)
         return part->index;
     if (part->call->type & CUDA_ALLTOALLS)
-        return staged_pair_bay(team->size, from, staged_order(team, part->flow.to, part->down));
+        return staged_pair_buffer(team->size, from, staged_order(team, part->flow.to, part->down));
     return part->call->type & CUDA_SCATTERS ? staged_order(team, part->flow.to, part->down) - 1
                                             : from;
 }
 
-static uint64_t staged_cell(const staged_part_t *part, uint32_t bay)
+static uint64_t staged_chunk(const staged_part_t *part, uint32_t buffer)
 {
     const cuda_team_t   *team   = part->team;
     const cuda_staged_t *staged = &team->staged;
-    const uint32_t       cell = bay * staged->lanes + part->lane, rank = cell / staged->per_scratch;
-    const uint64_t       scratch =
+    const uint32_t       chunk  = buffer * staged->chunks + part->chunk,
+                   rank         = chunk / staged->per_scratch;
+    const uint64_t scratch =
         rank == team->rank
-                  ? (uintptr_t)team->context->scratch_base
-                  : team->imports[rank].slots[cuda_seat(team, rank)->offer.scratch_slot].address +
-                  cuda_seat(team, rank)->offer.scratch_offset;
-    return scratch + cell % staged->per_scratch * staged->cell_bytes;
+            ? (uintptr_t)team->context->scratch_base
+            : team->imports[rank].slots[cuda_rank_block(team, rank)->offer.scratch_slot].address +
+                  cuda_rank_block(team, rank)->offer.scratch_offset;
+    return scratch + chunk % staged->per_scratch * staged->chunk_bytes;
 }
 
 static uint64_t staged_own(const staged_part_t *part, cuda_role_t role)
@@ -112,7 +118,7 @@ static void staged_collect(const staged_part_t *part)
     if (cuda_includes(part->flow.to, team->rank) &&
         staged_order(team, part->flow.from, part->down) <
             staged_order(team, team->rank, part->down))
-        staged_copy(part, staged_cell(part, staged_copy_bay(part)), staged_own(part, CUDA_DST));
+        staged_copy(part, staged_chunk(part, staged_copy_buffer(part)), staged_own(part, CUDA_DST));
 }
 
 static bool staged_wanted_later(const staged_part_t *part)
@@ -134,7 +140,7 @@ static void staged_leave(const staged_part_t *part)
     uint64_t       targets[2];
     unsigned       n = 0;
     if (staged_wanted_later(part))
-        targets[n++] = staged_cell(part, staged_copy_bay(part));
+        targets[n++] = staged_chunk(part, staged_copy_buffer(part));
     /* Our own copy goes with the first direction that has somebody after us. */
     const bool ends_line = staged_order(part->team, rank, false) == part->team->size - 1;
     if (part->down == ends_line && cuda_includes(part->flow.to, rank) &&
@@ -148,22 +154,23 @@ static void staged_reduce(const staged_part_t *part)
 {
     const uint32_t rank = part->team->rank, last = part->team->size - 1;
     const bool     keeps_total = staged_keeps_total(part->call);
-    const uint32_t bays = keeps_total ? 1 : last, bay = part->index * bays;
+    const uint32_t buffers = keeps_total ? 1 : last, buffer = part->index * buffers;
     const bool     for_us = cuda_includes(part->flow.to, rank);
     uint64_t       sources[CUDA_MAX_RANKS], targets[2];
     unsigned       n_sources = 0, n_targets = 0;
 
     if (part->down) {
         if (for_us && rank != last)
-            staged_copy(part, staged_cell(part, bay), staged_own(part, CUDA_DST));
+            staged_copy(part, staged_chunk(part, buffer), staged_own(part, CUDA_DST));
         return;
     }
     if (rank == last || (keeps_total && rank > 0))
-        for (; n_sources < bays; n_sources++)
-            sources[n_sources] = staged_cell(part, bay + n_sources);
+        for (; n_sources < buffers; n_sources++)
+            sources[n_sources] = staged_chunk(part, buffer + n_sources);
     sources[n_sources++] = staged_own(part, CUDA_SRC);
     if (rank != last || part->flow.to != rank)
-        targets[n_targets++] = staged_cell(part, keeps_total || rank == last ? bay : bay + rank);
+        targets[n_targets++] =
+            staged_chunk(part, keeps_total || rank == last ? buffer : buffer + rank);
     if (rank == last && for_us)
         targets[n_targets++] = staged_own(part, CUDA_DST);
     staged_add(part, sources, n_sources, targets, n_targets, rank == last ? TUTTI_REDUCE_FINAL : 0);
@@ -177,12 +184,12 @@ static void staged_each_part(cuda_team_t *team, const tutti_call_t *call,
     staged_part_t        part = {.team = team, .call = call, .down = staged->step / team->size % 2};
     for (; part.index < cuda_flow_count(call); part.index++) {
         part.flow = cuda_flow(team, call, part.index);
-        for (part.lane = 0; part.lane < staged->lanes; part.lane++) {
-            part.offset = (round * staged->lanes + part.lane) * staged->cell_bytes;
+        for (part.chunk = 0; part.chunk < staged->chunks; part.chunk++) {
+            part.offset = (round * staged->chunks + part.chunk) * staged->chunk_bytes;
             if (part.offset >= part.flow.bytes)
                 break;
             const size_t left = part.flow.bytes - part.offset;
-            part.bytes        = left < staged->cell_bytes ? left : staged->cell_bytes;
+            part.bytes        = left < staged->chunk_bytes ? left : staged->chunk_bytes;
             visit(&part);
         }
     }
@@ -201,13 +208,13 @@ static void staged_take_turn(cuda_team_t *team, const tutti_call_t *call)
 
 bool cuda_staged_begin(cuda_team_t *team, const tutti_call_t *call)
 {
-    const uint32_t n = team->size, bays = staged_bays(team, call);
+    const uint32_t n = team->size, buffers = staged_buffers(team, call);
     size_t         scratch = SIZE_MAX, longest = 0;
-    if (n == 0 || bays == 0)
+    if (n == 0 || buffers == 0)
         __builtin_unreachable(); /* Our teams have two ranks or more. */
     for (uint32_t rank = 0; rank < n; rank++)
-        if (cuda_seat(team, rank)->offer.scratch_bytes < scratch)
-            scratch = cuda_seat(team, rank)->offer.scratch_bytes;
+        if (cuda_rank_block(team, rank)->offer.scratch_bytes < scratch)
+            scratch = cuda_rank_block(team, rank)->offer.scratch_bytes;
     for (uint32_t i = 0; i < cuda_flow_count(call); i++) {
         const size_t bytes = cuda_flow(team, call, i).bytes;
         longest            = bytes > longest ? bytes : longest;
@@ -216,14 +223,14 @@ bool cuda_staged_begin(cuda_team_t *team, const tutti_call_t *call)
     team->phase = CUDA_STAGED;
     cuda_elect(team);
     cuda_staged_t *staged = &team->staged;
-    *staged             = (cuda_staged_t){.first = call->reduction.run ? 0 : team->election.worker,
-                                          .lanes = bays < n ? n / bays : 1};
-    staged->per_scratch = (bays * staged->lanes - 1) / n + 1;
-    staged->cell_bytes =
-        scratch / staged->per_scratch / STAGED_CELL_ALIGNMENT * STAGED_CELL_ALIGNMENT;
-    if (staged->cell_bytes == 0)
+    *staged             = (cuda_staged_t){.first  = call->reduction.run ? 0 : team->election.worker,
+                                          .chunks = buffers < n ? n / buffers : 1};
+    staged->per_scratch = (buffers * staged->chunks - 1) / n + 1;
+    staged->chunk_bytes =
+        scratch / staged->per_scratch / STAGED_CHUNK_ALIGNMENT * STAGED_CHUNK_ALIGNMENT;
+    if (staged->chunk_bytes == 0)
         return false;
-    const size_t a_round = staged->lanes * staged->cell_bytes;
+    const size_t a_round = staged->chunks * staged->chunk_bytes;
     const size_t rounds  = longest ? (longest - 1) / a_round + 1 : 1;
     staged->steps        = (uint32_t)(rounds * 2 * n);
     return rounds * 2 * n < CUDA_MAX_STEPS;
