@@ -58,6 +58,8 @@ libucc_sources += \
 	src/core/mem/packing.c \
 	src/core/mem/packing.h \
 	src/core/report.c \
+	src/core/team/label.c \
+	src/core/team/label.h \
 	src/core/team/members.c \
 	src/core/team/service.c \
 	src/core/team/service.h \

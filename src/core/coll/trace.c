@@ -88,6 +88,24 @@ void tutti_trace_wait(tutti_request_t *request, bool moved)
     request->polled_at = now;
 }
 
+/* JSON is UTF-8, and a host's or a team's name may be any bytes. One that is not UTF-8 is read as
+ * Latin-1, in which every byte is a character. */
+static json_t *trace_name(const char *name)
+{
+    char    converted[2 * TUTTI_LABEL_NAME_BYTES];
+    size_t  length = 0;
+    json_t *text   = json_string(name);
+    if (text)
+        return text;
+    for (const uint8_t *byte = (const uint8_t *)name; *byte && length + 2 <= sizeof(converted);
+         byte++) {
+        if (*byte >= 0x80)
+            converted[length++] = (char)(0xc0 | *byte >> 6);
+        converted[length++] = (char)(*byte >= 0x80 ? *byte & 0xbf : *byte);
+    }
+    return json_stringn(converted, length);
+}
+
 static void trace_event(const tutti_request_t *request, ucc_status_t status, const char *tl,
                         const char *algorithm)
 {
@@ -96,19 +114,25 @@ static void trace_event(const tutti_request_t *request, ucc_status_t status, con
     char           id[17];
 
     snprintf(id, sizeof(id), "%016lx", team->id);
-    json_t *event = json_pack(
-        "{ss ss sf sf si si s{ss sI ss sI sI ss ss ss sf sI}}", "name",
-        tutti_coll_name(request->call.type), "ph", "X", "ts",
-        1e6 * (trace->epoch + request->started_at), "dur",
-        1e6 * (tutti_now() - request->started_at), "pid", team->context->address->pid, "tid", 0,
-        "args", "team", id, "rank", (json_int_t)team->rank, "host", team->context->address->host,
-        "call", (json_int_t)(request->tagged ? 0 : request->call.seq), "bytes",
-        (json_int_t)request->call.bytes, "tl", tl, "algorithm", algorithm, "status",
-        ucc_status_string(status), "waited_us", 1e6 * request->waited, "waited_for",
-        request->waited_for == TUTTI_NO_RANK ? -1 : (json_int_t)request->waited_for);
+    json_t *event =
+        json_pack("{ss ss sf sf si si s{ss sI so sI sI ss ss ss sf sI}}", "name",
+                  tutti_coll_name(request->call.type), "ph", "X", "ts",
+                  1e6 * (trace->epoch + request->started_at), "dur",
+                  1e6 * (tutti_now() - request->started_at), "pid", team->context->address->pid,
+                  "tid", 0, "args", "team", id, "rank", (json_int_t)team->rank, "host",
+                  trace_name(team->context->address->host), "call",
+                  (json_int_t)(request->tagged ? 0 : request->call.seq), "bytes",
+                  (json_int_t)request->call.bytes, "tl", tl, "algorithm", algorithm, "status",
+                  ucc_status_string(status), "waited_us", 1e6 * request->waited, "waited_for",
+                  request->waited_for == TUTTI_NO_RANK ? -1 : (json_int_t)request->waited_for);
+    if (event && team->label) {
+        json_t *args = json_object_get(event, "args");
+        json_object_set_new(args, "group", trace_name(team->label->name));
+        json_object_set_new(args, "job_rank", json_integer(tutti_job_rank(team, team->rank)));
+    }
     if (event) {
         fputs(trace->events++ ? ",\n" : "[\n", trace->file);
-        json_dumpf(event, trace->file, JSON_COMPACT);
+        json_dumpf(event, trace->file, JSON_COMPACT | JSON_ENSURE_ASCII);
         fflush(trace->file); /* A forked child must find nothing to flush a second time. */
     }
     json_decref(event);

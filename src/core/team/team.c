@@ -13,6 +13,7 @@ static void team_free_tables(ucc_team_h team)
 {
     free(team->members);
     free(team->eps);
+    free(team->label);
     free(team->tls);
     free(team->route_table);
     free(team->failed);

@@ -5,6 +5,7 @@
 #include "core/coll/recorder.h"
 #include "core/coll/select.h"
 #include "core/fault/abort.h"
+#include "core/team/label.h"
 #include "core/team/service.h"
 
 #define TUTTI_NO_RANK UINT32_MAX
@@ -84,6 +85,8 @@ struct ucc_team {
     bool      destroyed; /* By the caller. */
     uint64_t *failed;    /* Failed calls, whose messages may still arrive. */
     size_t    n_failed;
+
+    tutti_label_t *label; /* NULL until the client names the team. */
 
     ucc_post_ordering_t  ordering;
     ucc_ep_range_type_t  ep_range;

@@ -8,7 +8,7 @@ BEGIN_C_DECLS
 #pragma GCC visibility push(default)
 
 /* Grows with each addition to this header. Nothing in it changes or goes away. */
-#define TUTTI_EXT_VERSION 3
+#define TUTTI_EXT_VERSION 4
 
 /* The library's own TUTTI_EXT_VERSION. UCC lacks the symbol, so dlsym tells the two apart. */
 unsigned tutti_ext_version(void);
@@ -81,6 +81,13 @@ ucc_status_t tutti_collective_post_after(ucc_coll_req_h request, const tutti_mar
  * and gives the mark of its end. That mark is also reached if the call then fails, which only the
  * request tells: so progress it to its end, and keep its buffers until then. */
 ucc_status_t tutti_collective_end_mark(ucc_coll_req_h request, tutti_mark_t *mark);
+
+/* ---- Version 4 ---- */
+
+/* Has this rank's errors, warnings and trace call the team `name` (its first 95 bytes), and its
+ * rank r `job_ranks[r]`. Either may be NULL, and both are copied. It is local, and may be called at
+ * any time after ucc_team_create_post. */
+ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32_t *job_ranks);
 
 #pragma GCC visibility pop
 END_C_DECLS
