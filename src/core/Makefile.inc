@@ -26,6 +26,8 @@ libucc_sources += \
 	src/core/config/plugin.h \
 	src/core/config/settings.c \
 	src/core/config/settings.h \
+	src/core/config/signals.c \
+	src/core/config/signals.h \
 	src/core/config/spelling.c \
 	src/core/config/spelling.h \
 	src/core/config/tune.c \
@@ -68,6 +70,8 @@ libucc_sources += \
 	src/core/team/setup_failure.c \
 	src/core/team/team.c \
 	src/core/team/team.h \
+	src/core/wireup/descriptors.c \
+	src/core/wireup/descriptors.h \
 	src/core/wireup/fdpass.c \
 	src/core/wireup/fdpass.h \
 	src/core/wireup/keepalive.c \

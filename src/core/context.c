@@ -6,6 +6,7 @@
 #include "core/fault/control.h"
 #include "core/fault/watchdog.h"
 #include "core/team/team.h"
+#include "core/wireup/descriptors.h"
 #include "core/wireup/oob.h"
 #include "utils/hash.h"
 #include "utils/log.h"
@@ -85,7 +86,8 @@ static void transport_open(ucc_context_h context, tutti_transport_t *transport)
         transport_turn_off(transport, tutti_last_reason());
         return;
     }
-    transport->attr = (tutti_tl_attr_t){.mask = TUTTI_TL_ATTR_ADDRESS | TUTTI_TL_ATTR_MEM_TYPES,
+    transport->attr = (tutti_tl_attr_t){.mask = TUTTI_TL_ATTR_ADDRESS | TUTTI_TL_ATTR_MEM_TYPES |
+                                                TUTTI_TL_ATTR_DESCRIPTORS,
                                         .mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST)};
     if (tl->context_get_attr)
         tl->context_get_attr(transport->state, &transport->attr);
@@ -187,6 +189,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
         memset(&context->own_cpus, 0xff, sizeof(context->own_cpus)); /* More than a set holds. */
     context->local_cpus = context->own_cpus;
 
+    tutti_descriptors_reserve(context);
     if ((status = context_open_transports(context)) != UCC_OK ||
         (status = tutti_address_pack(context)) != UCC_OK ||
         (status = tutti_control_open(context)) != UCC_OK ||
@@ -229,6 +232,7 @@ static void context_free(ucc_context_h context)
     tutti_control_free(context);
     tutti_procs_free(context);
     tdestroy(context->setup_counts, free);
+    tutti_descriptors_release(context);
     tutti_fdpass_close(&context->fdpass);
     tutti_keepalives_close(&context->keepalives);
     tutti_segment_unmap(&context->segment);

@@ -66,6 +66,7 @@ struct ucc_context {
     tutti_keepalives_t keepalives;
     tutti_segment_t    segment;
     int                segment_fd;
+    size_t             descriptors; /* See descriptors.h. */
 
     void *proc_tree;
     SLIST_HEAD(, tutti_proc) local, remote;

@@ -1,6 +1,7 @@
 libucc_sources += \
 	src/utils/elements.h \
 	src/utils/hash.h \
+	src/utils/loader.h \
 	src/utils/macros.h \
 	src/utils/log.c \
 	src/utils/log.h \

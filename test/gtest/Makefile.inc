@@ -6,6 +6,7 @@ gtest_sources += \
 	test/gtest/api/endurance_test.cc \
 	test/gtest/api/errors_test.cc \
 	test/gtest/api/fork_test.cc \
+	test/gtest/api/host_test.cc \
 	test/gtest/api/lateness_test.cc \
 	test/gtest/api/outages_test.cc \
 	test/gtest/api/requests_test.cc \

@@ -172,11 +172,15 @@ static bool info_describe(const info_options_t *options)
     char                *text;
 
     info_check(ucc_lib_config_read(NULL, NULL, &lib_config));
-    const bool opened = !(capabilities || options->print) ||
-                        (ucc_init(&(ucc_lib_params_t){0}, lib_config, &lib) == UCC_OK &&
-                         ucc_context_config_read(lib, NULL, &config) == UCC_OK &&
-                         (!capabilities || ucc_context_create(lib, &(ucc_context_params_t){0},
-                                                              config, &context) == UCC_OK));
+    bool opened = !(capabilities || options->print) ||
+                  (ucc_init(&(ucc_lib_params_t){0}, lib_config, &lib) == UCC_OK &&
+                   ucc_context_config_read(lib, NULL, &config) == UCC_OK);
+    if (opened && capabilities) {
+        /* This starts the GPU driver, so that the context is what a GPU program would get. */
+        info_check(tutti_describe(NULL, &text));
+        free(text);
+        opened = ucc_context_create(lib, &(ucc_context_params_t){0}, config, &context) == UCC_OK;
+    }
     info_check(tutti_describe(context, &text));
     json_t *report = info_load(text);
 

@@ -1,6 +1,7 @@
 /* Finds plugins, loads them and checks their tables. */
 #include "core/config/plugin.h"
 
+#include "core/config/signals.h"
 #include "core/mem/memory.h"
 #include "utils/log.h"
 #include "utils/text.h"
@@ -139,6 +140,8 @@ static ucc_status_t plugin_load(tutti_component_t *plugin, const char *path)
     if (status != UCC_OK)
         return status;
 
+    tutti_signals_t signals;
+    tutti_signals_save(&signals);
     /* Never closed, even if we skip it: the libraries that it brought may have left hooks. */
     void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!handle)
@@ -146,6 +149,7 @@ static ucc_status_t plugin_load(tutti_component_t *plugin, const char *path)
     const tutti_plugin_head_t *head = dlsym(handle, "tutti_plugin");
     if (!head)
         return tutti_unusable("%s has no symbol tutti_plugin", path);
+    tutti_signals_restore(&signals, head);
     return plugin_take_table(plugin, head);
 }
 

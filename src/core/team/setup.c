@@ -8,6 +8,7 @@
 #include "core/coll/hierarchy.h"
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
+#include "core/wireup/descriptors.h"
 #include "core/wireup/tags.h"
 #include "utils/hash.h"
 #include "utils/log.h"
@@ -96,6 +97,7 @@ static ucc_status_t setup_compare(ucc_team_h team)
 {
     ucc_context_h context = team->context;
 
+    tutti_descriptors_reserve(context);
     team->one_machine = true;
     for (uint32_t rank = 0; rank < team->size; rank++) {
         team->setup->key = tutti_hash(team->setup->key, team->members[rank].proc->id);
@@ -375,8 +377,9 @@ static ucc_status_t setup_receive(ucc_team_h team)
     team->id     = team->setup->records[0].value;
     setup_take_mail(team);
     setup_lay_out(team);
-    mine->value   = team->setup->ep;
-    mine->failed  = !setup_take_channels(team) || tutti_hierarchy_create(team) != UCC_OK;
+    mine->value  = team->setup->ep;
+    mine->failed = !setup_take_channels(team) || tutti_descriptors_check(team) != UCC_OK ||
+                   tutti_hierarchy_create(team) != UCC_OK;
     mine->channel = team->channel;
     for (unsigned i = 0; i < context->n_transports; i++) {
         const bool local = context->transports[i].tl->reach == TUTTI_REACH_MACHINE;

@@ -17,6 +17,8 @@
 #include <unistd.h>
 
 #define FDPASS_FLAGS (SOCK_CLOEXEC | SOCK_NONBLOCK)
+/* Connections that we keep while their packet is still to come. A peer writes it at once. */
+#define FDPASS_MAX_IDLE 8
 
 typedef struct {
     uint64_t from, key;
@@ -28,14 +30,15 @@ typedef struct tutti_fdpass_message {
     int             connection; /* -1 once the packet has been read. */
     int             fd;
     fdpass_packet_t packet;
-} fdpass_letter_t;
+} fdpass_message_t;
 
 typedef union {
     struct cmsghdr header;
     char           space[CMSG_SPACE(sizeof(int))];
 } fdpass_rights_t;
 
-/* Every user can list socket names, so a name does not show the id that letters are signed with. */
+/* Every user can list socket names, so a name does not show the id that messages are signed with.
+ */
 static socklen_t fdpass_name(struct sockaddr_un *name, uint64_t id)
 {
     *name            = (struct sockaddr_un){.sun_family = AF_UNIX};
@@ -109,34 +112,35 @@ void tutti_fdpass_disown(tutti_fdpass_t *fdpass)
     fdpass_close_fd(&fdpass->liveness);
 }
 
-static void fdpass_letter_free(tutti_fdpass_t *fdpass, fdpass_letter_t *letter)
+static void fdpass_message_free(tutti_fdpass_t *fdpass, fdpass_message_t *message)
 {
-    TAILQ_REMOVE(&fdpass->messages, letter, entry);
-    fdpass_close_fd(&letter->connection);
-    fdpass_close_fd(&letter->fd);
-    free(letter);
+    TAILQ_REMOVE(&fdpass->messages, message, entry);
+    fdpass_close_fd(&message->connection);
+    fdpass_close_fd(&message->fd);
+    free(message);
 }
 
 void tutti_fdpass_close(tutti_fdpass_t *fdpass)
 {
     tutti_fdpass_disown(fdpass);
-    for (fdpass_letter_t *letter = TAILQ_FIRST(&fdpass->messages), *next; letter; letter = next) {
-        next = TAILQ_NEXT(letter, entry);
-        fdpass_letter_free(fdpass, letter);
+    for (fdpass_message_t *message = TAILQ_FIRST(&fdpass->messages), *next; message;
+         message                   = next) {
+        next = TAILQ_NEXT(message, entry);
+        fdpass_message_free(fdpass, message);
     }
 }
 
 static ssize_t fdpass_write(int connection, fdpass_packet_t *packet, int fd)
 {
-    fdpass_rights_t rights  = {.header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
-    struct iovec    body    = {packet, sizeof(*packet)};
-    struct msghdr   message = {.msg_iov = &body, .msg_iovlen = 1};
+    fdpass_rights_t rights = {.header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    struct iovec    body   = {packet, sizeof(*packet)};
+    struct msghdr   header = {.msg_iov = &body, .msg_iovlen = 1};
     if (fd >= 0 && fdpass_same_user(connection)) {
         memcpy(CMSG_DATA(&rights.header), &fd, sizeof(fd));
-        message.msg_control    = &rights;
-        message.msg_controllen = sizeof(rights);
+        header.msg_control    = &rights;
+        header.msg_controllen = sizeof(rights);
     }
-    return sendmsg(connection, &message, MSG_NOSIGNAL);
+    return sendmsg(connection, &header, MSG_NOSIGNAL);
 }
 
 ucc_status_t tutti_fdpass_send(const tutti_fdpass_t *fdpass, uint64_t to, uint64_t key, int fd,
@@ -153,59 +157,76 @@ ucc_status_t tutti_fdpass_send(const tutti_fdpass_t *fdpass, uint64_t to, uint64
     int connection = socket(AF_UNIX, SOCK_SEQPACKET | FDPASS_FLAGS, 0);
     if (connection < 0 || fdpass_connect(connection, to) < 0 ||
         fdpass_write(connection, &packet, fd) < 0)
-        status = errno == EAGAIN || errno == ETOOMANYREFS /* Both end as the peers catch up. */
+        /* The first two end as the peers catch up. EPIPE says that we were taken for idle. */
+        status = errno == EAGAIN || errno == ETOOMANYREFS || errno == EPIPE
                      ? UCC_INPROGRESS
                      : tutti_unusable("cannot pass a descriptor to a local process: %m");
     fdpass_close_fd(&connection);
     return status;
 }
 
-static void fdpass_read(tutti_fdpass_t *fdpass, fdpass_letter_t *letter)
+/* Returns whether the packet is still to come. */
+static bool fdpass_read(tutti_fdpass_t *fdpass, fdpass_message_t *message)
 {
     fdpass_rights_t rights;
-    struct iovec    body    = {&letter->packet, sizeof(letter->packet)};
-    struct msghdr   message = {.msg_iov        = &body,
-                               .msg_iovlen     = 1,
-                               .msg_control    = &rights,
-                               .msg_controllen = sizeof(rights)};
-    ssize_t         length = recvmsg(letter->connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-    if (length ==
-        0) { /* The kernel reports the end if the sender writes and closes during the call. */
-        message.msg_controllen = sizeof(rights);
-        length = recvmsg(letter->connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    struct iovec    body   = {&message->packet, sizeof(message->packet)};
+    struct msghdr   header = {.msg_iov        = &body,
+                              .msg_iovlen     = 1,
+                              .msg_control    = &rights,
+                              .msg_controllen = sizeof(rights)};
+    ssize_t         length = recvmsg(message->connection, &header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    /* The kernel reports the end if the sender writes and closes during the call. */
+    if (length == 0) {
+        header.msg_controllen = sizeof(rights);
+        length = recvmsg(message->connection, &header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
     }
-    if (length < 0 && errno != ECONNRESET) /* The packet is still to come, or still there. */
-        return;
-    if (length >= 0 && message.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS)
-        memcpy(&letter->fd, CMSG_DATA(&rights.header), sizeof(int));
-    if (!fdpass_same_user(letter->connection))
-        fdpass_close_fd(&letter->fd);
-    fdpass_close_fd(&letter->connection);
-    if (length != (ssize_t)sizeof(letter->packet))
-        fdpass_letter_free(fdpass, letter);
+    if (length < 0 && errno != ECONNRESET)
+        return true;
+    if (length >= 0 && header.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS)
+        memcpy(&message->fd, CMSG_DATA(&rights.header), sizeof(int));
+    fdpass_close_fd(&message->connection);
+    if (length != (ssize_t)sizeof(message->packet))
+        fdpass_message_free(fdpass, message);
+    return false;
+}
+
+/* Drops the oldest idle connection. The shutdown loses no packet: its sender has either written it,
+ * or gets EPIPE and tries again. */
+static void fdpass_evict(tutti_fdpass_t *fdpass)
+{
+    fdpass_message_t *message = TAILQ_FIRST(&fdpass->messages);
+    while (message->connection < 0)
+        message = TAILQ_NEXT(message, entry);
+    shutdown(message->connection, SHUT_RD);
+    fdpass_read(fdpass, message);
 }
 
 ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass)
 {
-    for (fdpass_letter_t *letter = TAILQ_FIRST(&fdpass->messages), *next; letter; letter = next) {
-        next = TAILQ_NEXT(letter, entry);
-        if (letter->connection >= 0)
-            fdpass_read(fdpass, letter);
+    unsigned idle = 0;
+    for (fdpass_message_t *message = TAILQ_FIRST(&fdpass->messages), *next; message;
+         message                   = next) {
+        next = TAILQ_NEXT(message, entry);
+        idle += message->connection >= 0 && fdpass_read(fdpass, message);
     }
-    while (fdpass->listener >= 0) {
-        fdpass_letter_t *letter = malloc(sizeof(*letter));
-        if (!letter)
+    /* No more can have been waiting, so a stranger who connects without end does not hold us. */
+    for (unsigned taken = 0; taken <= SOMAXCONN && fdpass->listener >= 0; taken++) {
+        fdpass_message_t *message = malloc(sizeof(*message));
+        if (!message)
             return tutti_unusable("out of memory for a local process's descriptor");
-        letter->fd = -1;
-        if ((letter->connection = accept4(fdpass->listener, NULL, NULL, FDPASS_FLAGS)) < 0) {
+        message->fd = -1;
+        if ((message->connection = accept4(fdpass->listener, NULL, NULL, FDPASS_FLAGS)) < 0) {
             const ucc_status_t status =
                 errno == EAGAIN ? UCC_OK
                                 : tutti_unusable("cannot take a local process's descriptor: %m");
-            free(letter);
+            free(message);
             return status;
         }
-        TAILQ_INSERT_TAIL(&fdpass->messages, letter, entry);
-        fdpass_read(fdpass, letter);
+        TAILQ_INSERT_TAIL(&fdpass->messages, message, entry);
+        if (!fdpass_same_user(message->connection))
+            fdpass_message_free(fdpass, message);
+        else if (fdpass_read(fdpass, message) && ++idle > FDPASS_MAX_IDLE)
+            fdpass_evict(fdpass);
     }
     return UCC_OK;
 }
@@ -213,15 +234,15 @@ ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass)
 bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int *fd, void *note,
                        size_t bytes)
 {
-    fdpass_letter_t *letter;
-    TAILQ_FOREACH (letter, &fdpass->messages, entry) {
-        if (letter->connection >= 0 || letter->packet.from != from || letter->packet.key != key)
+    fdpass_message_t *message;
+    TAILQ_FOREACH (message, &fdpass->messages, entry) {
+        if (message->connection >= 0 || message->packet.from != from || message->packet.key != key)
             continue;
         if (bytes)
-            memcpy(note, letter->packet.note, bytes < TUTTI_NOTE_BYTES ? bytes : TUTTI_NOTE_BYTES);
-        *fd        = letter->fd;
-        letter->fd = -1;
-        fdpass_letter_free(fdpass, letter);
+            memcpy(note, message->packet.note, bytes < TUTTI_NOTE_BYTES ? bytes : TUTTI_NOTE_BYTES);
+        *fd         = message->fd;
+        message->fd = -1;
+        fdpass_message_free(fdpass, message);
         return true;
     }
     return false;

@@ -27,10 +27,11 @@ void tutti_fdpass_disown(tutti_fdpass_t *fdpass);
 ucc_status_t tutti_fdpass_send(const tutti_fdpass_t *fdpass, uint64_t to, uint64_t key, int fd,
                                const void *note, size_t bytes);
 
-/* Fetches what has arrived. It fails, with a reason, if some of that cannot be fetched. */
+/* Fetches what has arrived, and drops other users' connections. It fails, with a reason, if some of
+ * that cannot be fetched. */
 ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass);
 
-/* Takes the oldest fetched message that fits. `*fd` is -1 if it held none, or is another user's. */
+/* Takes the oldest fetched message that fits. `*fd` is -1 if it held none. */
 bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int *fd, void *note,
                        size_t bytes);
 

@@ -162,7 +162,7 @@ typedef struct tutti_mc {
 
     const tutti_gpu_ops_t *gpu;
 
-    /* Bits of tutti_card_access_t that hold for every device. It makes no GPU context. */
+    /* Bits of tutti_card_access_t that hold for every device. It starts the driver. */
     unsigned (*card_access)(void);
     /* Device memory for `free`, and its dma-buf at offset 0, or -1. */
     ucc_status_t (*card_alloc)(size_t bytes, void **address, int *dmabuf);

@@ -116,7 +116,11 @@ typedef struct tutti_tl_params {
     bool near_covered; /* Another TL carries calls' messages to near peers, unless it fails. */
 } tutti_tl_params_t;
 
-enum tutti_tl_attr_field { TUTTI_TL_ATTR_ADDRESS = 1 << 0, TUTTI_TL_ATTR_MEM_TYPES = 1 << 1 };
+enum tutti_tl_attr_field {
+    TUTTI_TL_ATTR_ADDRESS     = 1 << 0,
+    TUTTI_TL_ATTR_MEM_TYPES   = 1 << 1,
+    TUTTI_TL_ATTR_DESCRIPTORS = 1 << 2
+};
 
 /* The core presets each field, and a TL overwrites those that it knows and `mask` asks for. */
 typedef struct tutti_tl_attr {
@@ -124,6 +128,8 @@ typedef struct tutti_tl_attr {
     const void *address; /* Preset to none. Valid until context_destroy. */
     size_t      address_bytes;
     uint64_t    mem_types; /* What its messages and direct calls take. Preset to host only. */
+    /* The open files that a peer takes once its `state` is set. Preset to 0. */
+    unsigned near_descriptors, far_descriptors;
 } tutti_tl_attr_t;
 
 /* ---- Teams ---- */

@@ -390,19 +390,16 @@ TEST(ShmExhaustion, DescriptorsMayRunOutAtEachStepOfTheFirstTeam)
             Job job       = job_on(Route::SHM, 3);
             job.may_print = true;
             ASSERT_TRUE(job.run_bare([&](Rank &rank) {
-                rlimit limit{};
                 ASSERT_OK(rank.read_config());
                 rank.doing(std::to_string(spare) + " descriptors to spare");
-                getrlimit(RLIMIT_NOFILE, &limit);
-                const rlimit plenty = limit;
-                int          next   = dup(0);
+                int next = dup(0);
                 for (rlim_t left = spare; left; next++) /* The limit is on the numbers. */
                     left -= fcntl(next + 1, F_GETFD) < 0;
-                limit.rlim_cur = next + 1;
-                setrlimit(RLIMIT_NOFILE, rank.id == unlucky ? &limit : &plenty);
+                const rlimit limit = {static_cast<rlim_t>(next + 1), static_cast<rlim_t>(next + 1)};
+                if (rank.id == unlucky)
+                    setrlimit(RLIMIT_NOFILE, &limit);
 
                 const bool made = rank.try_open() == UCC_OK;
-                setrlimit(RLIMIT_NOFILE, &plenty);
                 EXPECT_EQ(std::vector<uint64_t>(3, made), rank.gather(made));
                 EXPECT_NE(made, !rank.said().empty());
                 if (made)

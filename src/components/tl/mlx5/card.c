@@ -34,11 +34,21 @@ static bool has_peer_memory(void)
            access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
 }
 
+/* To ask would start the CUDA driver, so until the program has, we assume the best. If a ring then
+ * cannot be registered, packets pass the host. */
+static unsigned gpu_card_access(void)
+{
+    const tutti_mc_t *mc = tutti_mc_for(UCC_MEMORY_TYPE_CUDA);
+    if (!mc || !mc->card_access)
+        return 0;
+    return mc->dormant && mc->dormant() ? TUTTI_CARD_DMABUF | TUTTI_CARD_PEER_MEMORY
+                                        : mc->card_access();
+}
+
 static const char *card_gpu_access(mlx5_device_t *device)
 {
     const mlx5_card_t *card = (mlx5_card_t *)device;
-    const tutti_mc_t  *mc   = tutti_mc_for(UCC_MEMORY_TYPE_CUDA);
-    const unsigned     gpu  = mc && mc->card_access ? mc->card_access() : 0;
+    const unsigned     gpu  = gpu_card_access();
     if (card->dmabuf && (gpu & TUTTI_CARD_DMABUF))
         return "dma-buf";
     return card->peer_memory && (gpu & TUTTI_CARD_PEER_MEMORY) ? "peer memory" : NULL;

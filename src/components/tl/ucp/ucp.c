@@ -2,6 +2,7 @@
 #include "components/tl/ucp/ucp.h"
 
 #include "components/tl/ucp/devices.h"
+#include "components/tl/ucp/host.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -139,9 +140,10 @@ static ucs_status_t ucp_start(ucp_state_t *state, const tutti_tl_params_t *tl, u
     }
     const unsigned found =
         (devices.shared_memory ? UCP_SHARED_MEMORY : 0) | (devices.tcp ? UCP_TCP : 0);
-    *queues = !devices.shared_memory ? UCP_QUEUES_NONE
-              : tl->near_covered     ? UCP_QUEUES_SHORT
-                                     : UCP_QUEUES_USUAL;
+    *queues         = !devices.shared_memory ? UCP_QUEUES_NONE
+                      : tl->near_covered     ? UCP_QUEUES_SHORT
+                                             : UCP_QUEUES_USUAL;
+    state->uses_tcp = devices.tcp && !devices.rdma;
     if (!(tweaked & ~found) && !devices.passed_over)
         return UCS_OK;
     ucp_cleanup(state->context);
@@ -173,7 +175,7 @@ ucs_status_t ucp_open_worker(const ucp_state_t *state, ucp_worker_h *worker)
     return ucp_worker_create(state->context, &params, worker);
 }
 
-static ucc_status_t ucp_context_create(const tutti_tl_params_t *params, void **context)
+static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **context)
 {
     ucp_state_t *state = calloc(1, sizeof(*state));
     ucp_queues_t queues;
@@ -201,6 +203,16 @@ free_state:
                           ucs_status_string(status));
 }
 
+static ucc_status_t ucp_context_create(const tutti_tl_params_t *params, void **context)
+{
+    sigset_t signals;
+    host_block_signals(&signals);
+    host_load_modules();
+    const ucc_status_t status = ucp_state_create(params, context);
+    pthread_sigmask(SIG_SETMASK, &signals, NULL);
+    return status;
+}
+
 static void ucp_context_destroy(void *context)
 {
     ucp_state_t *state = context;
@@ -221,6 +233,10 @@ static void ucp_context_get_attr(void *context, tutti_tl_attr_t *attr)
     }
     if (attr->mask & TUTTI_TL_ATTR_MEM_TYPES)
         attr->mem_types = state->mem_types;
+    if ((attr->mask & TUTTI_TL_ATTR_DESCRIPTORS) && state->uses_tcp) {
+        attr->far_descriptors  = 2; /* Both sides may connect at once. */
+        attr->near_descriptors = state->card->queues == UCP_QUEUES_NONE ? 2 : 0;
+    }
 }
 
 static void ucp_describe(void *context, tutti_fact_fn emit, void *arg)

@@ -23,6 +23,7 @@ typedef struct {
     ucp_card_t   *card;       /* Our address. */
     size_t        card_bytes;
     uint64_t      mem_types;
+    bool          uses_tcp; /* It has no RDMA. */
     LIST_HEAD(, ucp_transfer) transfers;
     SLIST_HEAD(, ucp_closing) closings;
 } ucp_state_t;
