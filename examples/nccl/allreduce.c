@@ -1,5 +1,5 @@
 /* An NCCL program in which one thread drives four ranks, all on the first GPU. Without a GPU it
- * takes host memory. NCCL itself refuses both. */
+ * takes host memory. NCCL itself needs GPU memory. */
 #include <nccl.h>
 
 #include <stdio.h>

@@ -9,9 +9,9 @@
 #ifndef TUTTI_NCCL_COMM_H
 #define TUTTI_NCCL_COMM_H
 
+#include "nccl/bootstrap/client.h"
 #include "nccl/device.h"
 #include "nccl/local.h"
-#include "nccl/rendezvous.h"
 
 #include <pthread.h>
 #include <sys/queue.h>

@@ -25,7 +25,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     if (getenv("NCCL_COMM_ID"))
         tutti_log(TUTTI_LOG_WARN, "NCCL_COMM_ID is ignored, since anyone could guess such an id: "
                                   "all ranks need the result of one ncclGetUniqueId");
-    const ucc_status_t status = id_create(interfaces && *interfaces ? interfaces : NULL, &made);
+    const ucc_status_t status = id_create(interfaces ? interfaces : "", &made);
     if (status == UCC_OK)
         *id = made.opaque;
     return error_result(status);
@@ -99,7 +99,7 @@ static ncclResult_t create_from_id(ncclComm_t *made, int size, int rank, const u
         status = tutti_fail(ERROR_ARGUMENT, "%s: there can be no rank %d of %d", name, rank, size);
     if (status == UCC_OK && (status = create_first(id, (uint32_t)rank, (uint32_t)size, ordinal,
                                                    config, &comm)) != UCC_OK)
-        guest_decline(id, (uint32_t)rank, (uint32_t)size);
+        client_decline(id, (uint32_t)rank, (uint32_t)size);
     ncclGroupStart();
     return create_join(comm, error_result(status), name, made);
 }
@@ -115,7 +115,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int r
     return ncclCommInitRankConfig(made, size, id, rank, NULL);
 }
 
-/* The first id serves all ranks. They share the work of ending the other ids' ushers. */
+/* The first id serves all ranks. They share the work of ending the other ids' roots. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *made, int size, int rank, int n_ids,
                                       const ncclUniqueId *ids, const ncclConfig_t *config)
 {
@@ -124,7 +124,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *made, int size, int rank, int 
     for (int i = 1; i < n_ids && size > 0; i++) {
         const unique_id_t spare = {.opaque = ids[i]};
         if (i % size == rank && id_check(&spare) == UCC_OK)
-            guest_decline(&spare, 0, 1);
+            client_decline(&spare, 0, 1);
     }
     return ncclCommInitRankConfig(made, size, ids[0], rank, config);
 }

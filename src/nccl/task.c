@@ -72,21 +72,21 @@ void task_close_teams(comm_t *comm)
 static ucc_status_t join_context(comm_t *comm)
 {
     worker_t *worker = comm->worker;
-    guest_t   guest  = {
-           .id = worker->id, .rank = comm->rank, .size = comm->size, .cancelled = &comm->failed};
+    client_t  client = {
+         .id = worker->id, .rank = comm->rank, .size = comm->size, .cancelled = &comm->failed};
     const ucc_context_params_t params = {.mask = UCC_CONTEXT_PARAM_FIELD_OOB,
-                                         .oob  = guest_open(&guest)};
+                                         .oob  = client_open(&client)};
     ucc_context_config_h       config;
     ucc_status_t               status = ucc_context_config_read(worker->lib, NULL, &config);
     if (status != UCC_OK) {
-        guest_decline(&guest.id, guest.rank, guest.size);
+        client_decline(&client.id, client.rank, client.size);
         return status;
     }
     status = ucc_context_create(worker->lib, &params, config, &worker->context);
     if (status != UCC_OK)
-        comm_fail(comm, status, guest.status ? guest.error : tutti_last_error());
+        comm_fail(comm, status, client.status ? client.error : tutti_last_error());
     ucc_context_config_release(config);
-    guest_close(&guest);
+    client_close(&client);
     return status;
 }
 

@@ -1,0 +1,150 @@
+/* NCCL programs in which a rank dies, aborts, disagrees or exits. */
+#if __has_include(<nccl.h>)
+#include "nccl_job.h"
+
+#include <csignal>
+
+namespace
+{
+
+TEST_P(CudaNccl, SurvivorsOfADeathGetItsRankAndShrink)
+{
+    Job three   = noisy(job(3));
+    three.dying = {1};
+    run(three, [](Rank &rank, ncclComm_t &comm, int me) {
+        const Array data(Ints{1});
+        int         dead = 1;
+        ncclComm_t  rest;
+        rank.meet();
+        if (me == dead)
+            raise(SIGKILL);
+        EXPECT_REFUSAL(
+            ncclRemoteError,
+            outcome(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()), comm),
+            "ncclAllReduce", "rank 1");
+        EXPECT_EQ(ncclRemoteError, ncclBcast(data, 1, ncclInt, 0, comm, stream()));
+        ASSERT_NCCL(ncclCommShrink(comm, &dead, 1, &rest, nullptr, NCCL_SHRINK_ABORT));
+        ASSERT_NCCL(ncclCommAbort(std::exchange(comm, rest)));
+        expect_member(rest, me / 2, 2);
+    });
+}
+
+TEST_P(CudaNccl, AnAbortFreesTheRankAndFailsThoseThatWaitForIt)
+{
+    run(noisy(job(3)), [](Rank &rank, ncclComm_t &comm, int me) {
+        const Array data{Ints(LARGE)};
+        expect_member(comm, me, 3);
+        if (me == 0) { /* It waits for rank 2, which never sends. */
+            std::thread watchdog([&] {
+                while (!rank.word(0))
+                    usleep(100);
+                usleep(50000);
+                ASSERT_NCCL(ncclCommAbort(comm));
+            });
+            ncclGroupStart();
+            ASSERT_NCCL(ncclRecv(data, LARGE, ncclInt, 2, comm, stream()));
+            rank.word(0) = 1;
+            EXPECT_EQ(ncclInvalidUsage, ncclGroupEnd());
+            synchronize();
+            watchdog.join();
+            comm = nullptr;
+        } else if (me == 1) {
+            EXPECT_REFUSAL(ncclRemoteError,
+                           outcome(ncclRecv(data, 1, ncclInt, 0, comm, stream()), comm),
+                           "ncclRecv from rank 0 to rank 1");
+        }
+        rank.meet();
+    });
+}
+
+TEST_P(CudaNccl, RanksThatDisagreeFailInsteadOfHanging)
+{
+    run(noisy(job(2)), [](Rank &rank, ncclComm_t comm, int me) {
+        const Array data{Ints(LARGE + 1)};
+        for (const size_t other : {size_t{0}, size_t{2}, LARGE + 1}) {
+            ncclComm_t pair;
+            ASSERT_NCCL(ncclCommSplit(comm, 0, 0, &pair, nullptr));
+            const ncclResult_t result =
+                outcome(!other ? ncclAllReduce(data, data, 1 + me, ncclInt, ncclSum, pair, stream())
+                        : me   ? ncclRecv(data, other, ncclInt, 0, pair, stream())
+                               : ncclSend(data, LARGE, ncclInt, 1, pair, stream()),
+                        pair);
+            EXPECT_TRUE(result == ncclInvalidUsage || result == ncclRemoteError) << other;
+            rank.meet();
+            ASSERT_NCCL(ncclCommDestroy(pair));
+        }
+        expect_member(comm, me, 2);
+    });
+}
+
+TEST(CudaNcclStreams, AnAbortFailsAPeersQueuedCallWhichDestroyThenReports)
+{
+    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
+        const Array data(Ints{1});
+        warm_up(comm, data);
+        const Obstacle kernel;
+        for (int i = 0; i < 3; i++)
+            ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        rank.meet();
+        /* An abort frees GPU memory, and so waits for its own streams. */
+        std::thread timer([&] {
+            while (me == 1 && !rank.word(0))
+                usleep(100);
+            kernel.end();
+        });
+        if (me == 1) {
+            ASSERT_NCCL(ncclCommAbort(std::exchange(comm, nullptr)));
+        }
+        synchronize();
+        rank.word(0) = 1;
+        timer.join();
+        EXPECT_EQ(me ? ncclSuccess : ncclRemoteError,
+                  ncclCommDestroy(std::exchange(comm, nullptr)));
+        EXPECT_EQ(Ints{2}, data.read());
+    });
+}
+
+TEST(CudaNcclStreams, AProcessMayExitAsSoonAsItsCallHasReturned)
+{
+    run(nccl_job(2, Mode::Gpu), [](Rank &rank, ncclComm_t &comm, int me) {
+        static const Array<> &data = *new Array(Ints{1});
+        warm_up(comm, data);
+        const Obstacle kernel;
+        ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()));
+        rank.meet();
+        usleep(me ? 200000 : 0);
+        kernel.end();
+        if (me == 1) {
+            EXPECT_EQ(Ints{4}, data.read());
+        } else {
+            static ncclComm_t volatile kept;
+            kept = std::exchange(comm, kept); /* For the leak check. */
+        }
+    });
+}
+
+TEST(CudaNcclStreams, AProcessMayExitWhileACallWaitsForAPeer)
+{
+    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
+        static ncclComm_t     eager; /* These two stay for the leak check. */
+        static const Array<> &data   = *new Array(Ints{1});
+        ncclConfig_t          config = nonblocking();
+        const ncclResult_t    result = ncclCommSplit(comm, 0, me, &eager, &config);
+        ASSERT_NCCL(result == ncclInProgress ? settle(eager) : result);
+        rank.meet();
+        if (me == 0) {
+            EXPECT_EQ(ncclInProgress, ncclRecv(data, 1, ncclInt, 1, eager, stream()));
+            return;
+        }
+        while (!rank.gone(0))
+            usleep(1000);
+        ncclRecv(data, 1, ncclInt, 0, eager, stream());
+        EXPECT_REFUSAL(ncclRemoteError, settle(eager), "rank 0");
+        /* Its abort or its goodbye may come first. Had its call stayed open, neither would. */
+        EXPECT_FALSE(mentions(ncclGetLastError(nullptr), {"has died"}));
+        ASSERT_NCCL(ncclCommAbort(eager));
+    });
+}
+
+} // namespace
+#endif
