@@ -75,7 +75,7 @@ GPU_SERIES = [
         collectives=["allreduce"],
         style="kernel-triggered",
     ),
-    replace(GPU, title="NCCL, which needs a GPU for each rank", contenders=["tutti", "nccl"]),
+    replace(GPU, title="NCCL", contenders=["tutti", "nccl"]),
 ]
 NETWORK = ["tutti", "ucc", "ucc-hier", "ompi", "ompi-han", "ompi-ucx", "mpich"]
 SLOW_RULES = Rules(rounds=3, budget=0.02, patience=20)

@@ -2,8 +2,8 @@
 #ifndef TUTTI_TORCH_BACKEND_H
 #define TUTTI_TORCH_BACKEND_H
 
+#include "bootstrap.h"
 #include "buffers.h"
-#include "meeting.h"
 #include "reduction.h"
 
 #include <ATen/DeviceAccelerator.h>
@@ -19,14 +19,27 @@ class Backend final : public c10d::Backend
     using Type   = c10d::OpType;
 
 public:
-    Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, Duration timeout)
-        : c10d::Backend(rank, size), options_(c10::make_intrusive<Options>("tutti", timeout)),
-          meeting_(std::move(store), rank, size, timeout)
+    /* The base class, as one that Python can copy. */
+    struct GroupOptions : Options {
+        using Options::Options;
+    };
+
+    /* `job_ranks` has each member's rank in the job, or is empty for the whole job. */
+    Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, Duration timeout,
+            const std::string &name, const std::vector<uint64_t> &job_ranks)
+        : c10d::Backend(rank, size), options_(c10::make_intrusive<GroupOptions>("tutti", timeout)),
+          job_ranks_(job_ranks.begin(), job_ranks.end()),
+          bootstrap_(std::move(store), rank, size, timeout)
     {
+        for (int member = int(job_ranks_.size()); member < size; member++)
+            job_ranks_.push_back(member);
+        options_->group_name = pg_uid_  = name;
+        options_->global_ranks_in_group = job_ranks;
         try {
-            team_ = engine_.open_team(meeting_.oob());
+            team_ = engine_.open_team(bootstrap_.oob());
         } catch (const c10::DistBackendError &) {
-            std::rethrow_exception(meeting_.failure ? meeting_.failure : std::current_exception());
+            std::rethrow_exception(bootstrap_.failure ? bootstrap_.failure
+                                                      : std::current_exception());
         }
         init();
     }
@@ -67,6 +80,25 @@ public:
             engine_.drain_team(team_);
         close();
         health_->check(true);
+    }
+
+    bool supportsSplitting() const override { return true; }
+
+    /* Only the members take part. They cannot meet in the store that PyTorch offers, whose prefix
+     * depends on how many groups each of them has. */
+    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> & /* store */,
+                                            const std::vector<int>            &ranks,
+                                            const c10::intrusive_ptr<Options> &options) override
+    {
+        std::vector<uint64_t> job_ranks;
+        for (const int rank : ranks)
+            job_ranks.push_back(job_ranks_[member(rank)]);
+        const auto ours = std::ranges::find(ranks, rank_);
+        if (ours == ranks.end())
+            return nullptr;
+        return c10::make_intrusive<Backend>(bootstrap_.store_for(ranks), int(ours - ranks.begin()),
+                                            int(ranks.size()), options->timeout,
+                                            options->group_name, job_ranks);
     }
 
     /* Until the end, operations add their calls to one work, and return none. */
@@ -216,11 +248,12 @@ public:
     Handle gather(Lists &outputs, Tensors &inputs, const c10d::GatherOptions &options) override
     {
         return run(Type::GATHER, "tutti:gather", inputs, options, [&](Work &work) {
+            const at::Tensor      from = work.read(only(inputs));
             std::optional<Blocks> to;
             if (member(options.rootRank) == rank_)
                 to = Blocks::write(work, one_each(only(outputs), only(inputs)));
             work.call({.coll_type = UCC_COLL_TYPE_GATHERV,
-                       .src       = {bytes(work.read(only(inputs)))},
+                       .src       = {bytes(from)},
                        .dst       = {.info_v = to ? to->info() : ucc_coll_buffer_info_v_t{}},
                        .root      = uint64_t(options.rootRank)});
         });
@@ -258,8 +291,8 @@ public:
     {
         return run(Type::ALLTOALL, "tutti:all_to_all", inputs, options, [&](Work &work) {
             one_each(inputs, inputs.at(0));
-            add_alltoall(work, Blocks::write(work, one_each(outputs, inputs[0])),
-                         Blocks::read(work, inputs));
+            Blocks from = Blocks::read(work, inputs);
+            add_alltoall(work, Blocks::write(work, one_each(outputs, inputs[0])), std::move(from));
         });
     }
 
@@ -298,7 +331,15 @@ public:
     void monitoredBarrier(const c10d::BarrierOptions &options, bool /* wait_all_ranks */) override
     {
         TORCH_CHECK(!batch_, "a monitored barrier cannot be coalesced");
-        barrier(options)->wait();
+        try {
+            barrier(options)->wait();
+        } catch (const c10::DistBackendError &error) {
+            if (getError() != c10d::ErrorType::TIMEOUT)
+                throw;
+            C10_THROW_ERROR(DistBackendError,
+                            c10::str("Rank ", job_ranks_[rank_],
+                                     " timed out in monitoredBarrier: ", error.msg()));
+        }
     }
 
     Handle send(Tensors &tensors, int to, int tag) override
@@ -389,6 +430,7 @@ private:
         match(input, output, size_);
         const Reduction  reduction(op, input.scalar_type());
         const at::Tensor from = work.hold(reduction.scaled(work.read(input, reduction.type)));
+        work.allow_in_place(output, from, rank_);
         work.call({.coll_type = UCC_COLL_TYPE_REDUCE_SCATTER,
                    .src       = {elements(from, reduction.datatype)},
                    .dst       = {elements(work.write(output, reduction.type), reduction.datatype)},
@@ -398,18 +440,20 @@ private:
     void add_allgather(Work &work, const at::Tensor &output, const at::Tensor &input) const
     {
         match(output, input, size_);
-        const at::Tensor to = work.write(output);
+        const at::Tensor from = work.read(input);
+        work.allow_in_place(from, output, rank_);
         work.call({.coll_type = UCC_COLL_TYPE_ALLGATHER,
-                   .src       = {bytes(work.read(input))},
-                   .dst       = {bytes(to)}});
+                   .src       = {bytes(from)},
+                   .dst       = {bytes(work.write(output))}});
     }
 
     void add_allgather(Work &work, const Tensors &outputs, const at::Tensor &input) const
     {
         match(one_each(outputs, input)[rank_], input, 1);
-        Blocks to = Blocks::write(work, outputs);
+        const at::Tensor from = work.read(input);
+        Blocks           to   = Blocks::write(work, outputs);
         work.call({.coll_type = UCC_COLL_TYPE_ALLGATHERV,
-                   .src       = {bytes(work.read(input))},
+                   .src       = {bytes(from)},
                    .dst       = {.info_v = to.info()}});
     }
 
@@ -438,15 +482,15 @@ private:
         args.mask            = UCC_COLL_ARGS_FIELD_TAG | UCC_COLL_ARGS_FIELD_ACTIVE_SET;
         args.active_set      = {uint64_t(from), to - from, 2};
         args.tag             = ucc_coll_id_t(tag);
-        if (tag < 0 || tag >= Meeting::LONG_TAG) {
+        if (tag < 0 || tag >= Bootstrap::LONG_TAG) {
             const auto      sent = std::make_shared<int>(tag);
             ucc_coll_args_t head = args;
             head.src.info        = {sent.get(), sizeof(int), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
-            head.tag = args.tag = meeting_.shorten(tag, from, to);
+            head.tag = args.tag = bootstrap_.shorten(tag, from, to);
             work.then([=] {
                 if (*sent != tag)
                     fail(c10::str("a receive for tag ", tag, " has met a message with tag ", *sent,
-                                  ", which was first used ", Meeting::LONG_TAG,
+                                  ", which was first used ", Bootstrap::LONG_TAG,
                                   " long tags apart"));
             });
             work.call(head);
@@ -477,6 +521,10 @@ private:
             fail(team_ ? "a forked child cannot use its parent's process group"
                        : "the process group has been destroyed");
         health_->check();
+        if (!works_) /* PyTorch describes a group only after it has made it. */
+            check(tutti_team_set_name(
+                team_, (pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_).c_str(),
+                job_ranks_.data()));
         return c10::make_intrusive<Work>(engine_, std::make_shared<Task>(team_, health_), ++works_,
                                          rank_, type, title, profiled);
     }
@@ -500,7 +548,9 @@ private:
                c10::function_ref<void(Work &)> add_calls)
     {
         c10::intrusive_ptr<Work> work = batch_ ? batch_ : new_work(type, title, profiled);
-        work->set_timeout(manner.timeout > Duration::zero() ? manner.timeout : options_->timeout);
+        work->set_timeout(manner.timeout >= Duration::zero() ? std::optional(manner.timeout)
+                          : options_->timeout != kNoTimeout  ? std::optional(options_->timeout)
+                                                             : std::nullopt);
         {
             const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
             add_calls(*work);
@@ -521,8 +571,9 @@ private:
 
     Engine                           &engine_ = Engine::get();
     const c10::intrusive_ptr<Options> options_;
+    std::vector<uint32_t>             job_ranks_;
     const std::shared_ptr<Health>     health_ = std::make_shared<Health>();
-    Meeting                           meeting_;
+    Bootstrap                         bootstrap_;
     std::mutex                        closing_; /* A watchdog's thread may abort at any time. */
     ucc_team_h                        team_  = nullptr;
     std::atomic<uint64_t>             works_ = 0;

@@ -223,6 +223,12 @@ private:
             ucc_context_config_h       config;
             check(ucc_context_config_read(library_, nullptr, &config));
             const std::shared_ptr<void> owner(config, ucc_context_config_release);
+            const char                 *interfaces = getenv("GLOO_SOCKET_IFNAME");
+            if (interfaces && interfaces[strspn(interfaces, " \t\r\n")] &&
+                !getenv("UCC_TL_UCP_SOCKET_IFNAME") && !getenv("TORCH_UCC_TL_UCP_SOCKET_IFNAME"))
+                /* Gloo's names are whole ones. This fails only where there is no tl/ucp. */
+                ucc_context_config_modify(config, "tl/ucp", "SOCKET_IFNAME",
+                                          c10::str('=', interfaces).c_str());
             check(ucc_context_create(library_, &params, config, &context_));
         }
         teams_++;

@@ -2,16 +2,34 @@
 #include "backend.h"
 
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 PYBIND11_MODULE(_backend, module)
 {
+    using tutti::Backend;
+    using Options = Backend::GroupOptions;
     const py::call_guard<py::gil_scoped_release> without_gil;
+
+    py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
+        .def("__deepcopy__", [](const Options &options, const py::dict & /* memo */) {
+            return c10::make_intrusive<Options>(options);
+        });
+
+    /* Of a backend that can split, PyTorch also expects the two attributes. */
+    py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+        .def_property_readonly("options", &Backend::getBackendOptions)
+        .def("perform_nocolor_split", [](const Backend &, const py::object & /* device */) {});
+
     module.def(
         "create",
-        [](c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-           tutti::Duration timeout) -> c10::intrusive_ptr<c10d::Backend> {
-            return c10::make_intrusive<tutti::Backend>(std::move(store), rank, size, timeout);
+        [](const c10d::DistributedBackendOptions &group) {
+            return c10::make_intrusive<Backend>(
+                group.store, group.group_rank, group.group_size,
+                std::chrono::round<tutti::Duration>(std::chrono::duration<double>(group.timeout)),
+                group.group_id,
+                std::vector<uint64_t>(group.global_ranks_in_group.begin(),
+                                      group.global_ranks_in_group.end()));
         },
         without_gil);
     module.def("stop_threads", tutti::Engine::stop_threads, without_gil);

@@ -36,22 +36,33 @@ public:
     at::Tensor read(const at::Tensor &tensor, std::optional<at::ScalarType> type = {})
     {
         admit(tensor);
-        return hold(is_plain(tensor, type) ? tensor : blank(tensor, type).copy_(tensor));
+        if (!is_plain(tensor, type))
+            return hold(blank(tensor, type).copy_(tensor));
+        inputs_.push_back(extent(tensor));
+        return hold(tensor);
     }
 
-    /* The same for a result. `reads` says whether its present values count. */
+    /* The same for a result, which is also copied if it overlaps what the call has read so far.
+     * `reads` says whether its present values count. */
     at::Tensor write(const at::Tensor &tensor, std::optional<at::ScalarType> type = {},
                      bool reads = false)
     {
         admit(tensor);
-        if (is_plain(tensor, type)) {
+        if (is_plain(tensor, type) && !overlaps_input(tensor)) {
             results_.push_back(tensor);
             tensor.mutable_data_ptr(); /* Ends a copy-on-write. */
             return tensor;
         }
-        const at::Tensor dense = reads ? read(tensor, type) : blank(tensor, type);
+        const at::Tensor dense = reads ? blank(tensor, type).copy_(tensor) : blank(tensor, type);
         write_from(tensor, dense);
         return dense;
+    }
+
+    /* The library takes the one overlap in which `block` is this rank's own within `whole`. */
+    void allow_in_place(const at::Tensor &block, const at::Tensor &whole, int rank)
+    {
+        if (extent(block).first == extent(whole).first + rank * block.nbytes())
+            inputs_.clear();
     }
 
     void write_from(const at::Tensor &tensor, const at::Tensor &source)
@@ -87,7 +98,7 @@ public:
         device_ = device;
     }
 
-    void set_timeout(Duration timeout) { timeout_ = timeout; }
+    void set_timeout(std::optional<Duration> timeout) { timeout_ = timeout; }
 
     void set_source(int rank) { source_ = rank; }
 
@@ -95,9 +106,10 @@ public:
     {
         args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
         args.flags |= UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
-        if (timeout_ != kNoTimeout)
+        if (timeout_)
             args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
-        args.timeout = std::chrono::duration<double>(timeout_).count();
+        args.timeout = std::chrono::duration<double>(timeout_.value_or(kNoTimeout)).count();
+        inputs_.clear();
         engine_.add_call(*task_, args);
     }
 
@@ -191,6 +203,22 @@ public:
     uint64_t getSequencenumber() const override { return number_; }
 
 private:
+    using Extent = std::pair<uintptr_t, uintptr_t>;
+
+    static Extent extent(const at::Tensor &dense)
+    {
+        const auto start = uintptr_t(dense.const_data_ptr());
+        return {start, start + dense.nbytes()};
+    }
+
+    bool overlaps_input(const at::Tensor &dense) const
+    {
+        const Extent output = extent(dense);
+        return std::ranges::any_of(inputs_, [&](const Extent &input) {
+            return input.first < output.second && output.first < input.second;
+        });
+    }
+
     static bool is_plain(const at::Tensor &tensor, std::optional<at::ScalarType> type)
     {
         return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
@@ -283,7 +311,8 @@ private:
     Engine                     &engine_;
     const std::shared_ptr<Task> task_;
     const uint64_t              number_;
-    Duration                    timeout_{};
+    std::optional<Duration>     timeout_;
+    c10::SmallVector<Extent, 2> inputs_; /* Of the call that is being put together. */
     std::optional<at::Device>   device_;
     std::optional<c10::Stream>  stream_;
     bool                        one_stream_ = true;

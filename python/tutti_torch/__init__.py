@@ -3,7 +3,6 @@
 import atexit
 import functools
 import importlib
-from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +12,9 @@ def register() -> None:
     """Makes the name known. Nothing is loaded until a group is made."""
     import torch.distributed
 
-    torch.distributed.Backend.register_backend("tutti", _create, devices=["cpu", "cuda"])
+    torch.distributed.Backend.register_backend(
+        "tutti", _create, extended_api=True, devices=["cpu", "cuda"]
+    )
 
 
 @functools.cache
@@ -32,5 +33,5 @@ def _load() -> ModuleType:
     return backend
 
 
-def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    return _load().create(store, rank, size, timeout)
+def _create(group: Any, _options: Any) -> Any:
+    return _load().create(group)

@@ -16,7 +16,8 @@ nccl_sources = \
 	src/nccl/local.c src/nccl/local.h \
 	src/nccl/manage.c \
 	src/nccl/task.c \
-	src/nccl/worker.c
+	src/nccl/worker.c \
+	src/utils/text.c
 nccl_libs = src/nccl/aliases.ld $(LIBUCC) $(NCCL_LIBS) -ldl -lm
 # An RPATH finds no other libucc than ours.
 nccl_link = $(LINK_SHARED) -Wl,-z,nodelete,--disable-new-dtags

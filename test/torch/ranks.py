@@ -49,7 +49,10 @@ def double():
     """Adds the device of device.cc to PyTorch, and to the backend's devices."""
     library = ctypes.CDLL(DOUBLE, ctypes.RTLD_GLOBAL)
     torch.utils.rename_privateuse1_backend("gpudouble")
-    torch._register_device_module("gpudouble", type(sys)("gpudouble"))
+    module = type(sys)("gpudouble")
+    vars(module).update(is_available=lambda: True, is_initialized=lambda: True)
+    vars(module).update(device_count=lambda: 1, current_device=lambda: 0)
+    torch._register_device_module("gpudouble", module)
     dist.BackendConfig(dist.Backend("tutti"))
     dist.Backend.backend_capability["tutti"].append("gpudouble")
     return library

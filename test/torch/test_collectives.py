@@ -114,6 +114,37 @@ def test_all_to_all(rank, size, device):
         same(output, torch.cat(due))
 
 
+@on_ranks(3)
+def test_an_output_may_overlap_the_input_anywhere(rank, size, device):
+    for n, start in itertools.product([2, 30_000], [0, 1]):
+        inputs = [values(r, size * n + 1) + r for r in range(size)]
+        heads = [each[: size * n].chunk(size) for each in inputs]
+        gathered = torch.cat([each[start:][:n] for each in inputs])
+        exchanged = torch.cat([blocks[rank] for blocks in heads])
+
+        x = place(inputs[rank], device)
+        reduce_scatter_single(x[start:][:n], x[: size * n])
+        same(x[start:][:n], sum(blocks[rank] for blocks in heads))
+        x = place(inputs[rank], device)
+        all_gather_single(x[: size * n], x[start:][:n])
+        same(x[: size * n], gathered)
+        x = place(inputs[rank], device)
+        dist.all_gather([*x[: size * n].chunk(size)], x[start:][:n])
+        same(x[: size * n], gathered)
+        x = place(inputs[rank], device)
+        dist.gather(x[start:][:n], [*x[: size * n].chunk(size)] if rank == 1 else None, 1)
+        same(x[: size * n], gathered if rank == 1 else inputs[rank][: size * n])
+        x = place(inputs[rank], device)
+        dist.scatter(x[start:][:n], [*x[: size * n].chunk(size)] if rank == 1 else None, 1)
+        same(x[start:][:n], heads[1][rank])
+        x = place(inputs[rank], device)
+        dist.all_to_all_single(x[start:][: size * n], x[: size * n])
+        same(x[start:][: size * n], exchanged)
+        x = place(inputs[rank], device)
+        dist.all_to_all([*x[start:][: size * n].chunk(size)], [*x[: size * n].chunk(size)])
+        same(x[start:][: size * n], exchanged)
+
+
 @on_ranks(2)
 def test_a_call_on_one_column_leaves_the_others_alone(rank, size, device):
     inputs = [values(r, 5, 3) + 2 * r for r in range(size)]

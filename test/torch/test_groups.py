@@ -220,6 +220,15 @@ def test_timeouts_name_the_late_rank(rank, size):
     assert work.wait() and work.get_future().value()[0] == 2
 
 
+@on_ranks(2, quiet=False)
+def test_a_monitored_barrier_may_have_no_time_at_all(rank, size):
+    if rank == 0:
+        late = "Rank 0 timed out in monitoredBarrier: .* after 0 s, waiting for rank 1"
+        with pytest.raises(dist.DistBackendError, match=late):
+            dist.group.WORLD.monitored_barrier(timedelta(0))
+    meet("failed", size)
+
+
 @on_ranks(1, quiet=False)
 def test_a_rank_that_never_comes(rank, size, store):
     for ours in 0, 1:

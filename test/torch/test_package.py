@@ -82,6 +82,35 @@ def test_ranks_may_exit_without_destroying_their_group(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+# Two machines with a second network. It prints the bytes that machine 0 has sent on each.
+TWO_NETWORKS = """
+ip link add ib0 type veth peer name far netns $(on m1 'sleep 5 >/dev/null & echo $!')
+ip address add 198.51.100.1/24 dev ib0; ip link set ib0 up
+on m1 'ip link set far name ib0; ip address add 198.51.100.2/24 dev ib0; ip link set ib0 up'
+until ip link show ib0 | grep -q 'state UP'; do sleep 0.02; done
+on m1 "cd $PWD; RANK=1 python sum.py" & RANK=0 python sum.py && wait $! || exit
+cat /sys/class/net/{eth0,ib0}/statistics/tx_bytes
+"""
+SUM_ON_EACH_NETWORK = """
+import os, torch, torch.distributed as dist
+for turn, (interface, mebibytes) in enumerate([("eth0", 1), (" ib, ib0\\r", 8)]):
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    store = dist.FileStore(f"store{turn}")
+    dist.init_process_group("tutti", store=store, rank=int(os.environ["RANK"]), world_size=2)
+    dist.all_reduce(torch.ones(mebibytes << 18))
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="making network namespaces takes root")
+def test_gloos_variable_steers_the_data(tmp_path):
+    (tmp_path / "sum.py").write_text(SUM_ON_EACH_NETWORK)
+    (tmp_path / "job").write_text(TWO_NETWORKS)
+    done = run(f"{ROOT}/scripts/rig 2x1 bash job", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [int(sent) >> 20 for sent in done.stdout.split()] == [1, 8]
+
+
 NO_WAIT = """
 import torch, torch.distributed as dist
 dist.init_process_group("tutti")

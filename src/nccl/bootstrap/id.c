@@ -1,13 +1,14 @@
 /* Makes a unique id: picks the interfaces, listens on each, and draws the secret. */
 #include "nccl/bootstrap/id.h"
 
+#include "utils/text.h"
+
 #include <errno.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <string.h>
 #include <unistd.h>
 
-#define ID_SPACES " \t\r\n"
 /* Loopback, InfiniBand, and the networks of containers and virtual machines. */
 #define ID_NOT_ETHERNET "^lo,ib,docker,virbr,br-,veth,cni,flannel,cali,podman,lxcbr,lxdbr,kube-"
 
@@ -18,20 +19,6 @@ typedef struct id_listeners {
     int          fds[ROOT_LISTENERS];
     unsigned     count;
 } id_listeners_t;
-
-/* Beginnings of names with commas between, or after "=" whole names. A leading "^" inverts it. */
-static bool id_list_has(const char *list, const char *name)
-{
-    const size_t prefix   = strspn(list, "^=" ID_SPACES);
-    const bool   inverted = memchr(list, '^', prefix), whole = memchr(list, '=', prefix);
-    for (list += prefix; *list; list += strspn(list, "," ID_SPACES)) {
-        const size_t length = strcspn(list, "," ID_SPACES);
-        if (length && strncasecmp(list, name, length) == 0 && (!whole || !name[length]))
-            return !inverted;
-        list += length;
-    }
-    return inverted;
-}
 
 socket_address_t id_socket_address(const id_address_t *address)
 {
@@ -68,13 +55,13 @@ static void id_listen_on(id_listeners_t *listeners, const struct ifaddrs *all, c
                          unsigned most)
 {
     for (const struct ifaddrs *at = all; at && listeners->count < most; at = at->ifa_next)
-        if (at->ifa_addr && (at->ifa_flags & IFF_RUNNING) && id_list_has(list, at->ifa_name))
+        if (at->ifa_addr && (at->ifa_flags & IFF_RUNNING) && tutti_text_selects(list, at->ifa_name))
             id_listen(listeners, at->ifa_addr);
 }
 
 static ucc_status_t id_open_listeners(id_listeners_t *listeners, const char *list)
 {
-    const bool      given = list[strspn(list, ID_SPACES)];
+    const bool      given = list[strspn(list, " \t\r\n")];
     struct ifaddrs *all;
     if (getifaddrs(&all) < 0)
         return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot list the network interfaces: %m");

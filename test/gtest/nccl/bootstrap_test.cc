@@ -204,7 +204,7 @@ TEST(CudaNcclBootstrap, BridgesSharedAddressesAndDeadEndsArePassedOver)
 
 TEST(CudaNcclBootstrap, AUsedIdListsWhatWasTried)
 {
-    run_bare(noisy(nccl_job(1, Mode::Host).env("NCCL_SOCKET_IFNAME", " = eth9, LO\r\n")),
+    run_bare(noisy(nccl_job(1, Mode::Host).env("NCCL_SOCKET_IFNAME", " = eth9, lo\r\n")),
              [](Rank &rank) {
                  Id         id(shared_id(rank));
                  ncclComm_t comm;

@@ -1,10 +1,11 @@
 /* What a group's ranks agree on through PyTorch's store: their addresses, and their long tags. */
-#ifndef TUTTI_TORCH_MEETING_H
-#define TUTTI_TORCH_MEETING_H
+#ifndef TUTTI_TORCH_BOOTSTRAP_H
+#define TUTTI_TORCH_BOOTSTRAP_H
 
 #include "errors.h"
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <c10/util/hash.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <cstring>
 #include <random>
@@ -13,7 +14,7 @@
 namespace tutti
 {
 
-class Meeting
+class Bootstrap
 {
 public:
     /* Tags from here on, and negative ones, are long: they do not fit UCC's 16 bits as they are. */
@@ -22,8 +23,8 @@ public:
     /* Returns once all ranks have come. A store outlives its groups, also across torchrun's
      * restarts, so it may hold an earlier group's keys under the same names. Each rank therefore
      * draws a name, and takes the prefix for all further keys only from an answer to that. */
-    Meeting(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-            std::chrono::milliseconds timeout)
+    Bootstrap(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+              std::chrono::milliseconds timeout)
         : store_(std::move(store)), rank_(rank), size_(size), timeout_(timeout)
     {
         std::random_device random;
@@ -36,6 +37,13 @@ public:
         store_->set(c10::str(prefix_, "joined/", rank_), "y");
         if (rank_ == 0)
             answer_all();
+    }
+
+    /* Where some of our ranks can meet again. */
+    c10::intrusive_ptr<c10d::Store> store_for(const std::vector<int> &ranks) const
+    {
+        return c10::make_intrusive<c10d::PrefixStore>(
+            c10::str(prefix_, c10::sha1(c10::Join(",", ranks)).str()), store_);
     }
 
     /* Its allgather blocks, which the library allows, since it calls it outside its lock. */
@@ -106,12 +114,12 @@ private:
 
     static ucc_status_t allgather(void *mine, void *all, size_t bytes, void *self, void **request)
     {
-        Meeting &meeting = *static_cast<Meeting *>(*request = self);
+        Bootstrap &bootstrap = *static_cast<Bootstrap *>(*request = self);
         try {
-            meeting.exchange(static_cast<uint8_t *>(mine), static_cast<uint8_t *>(all), bytes);
+            bootstrap.exchange(static_cast<uint8_t *>(mine), static_cast<uint8_t *>(all), bytes);
             return UCC_OK;
         } catch (...) {
-            meeting.failure = std::current_exception();
+            bootstrap.failure = std::current_exception();
             return UCC_ERR_IO_ERROR;
         }
     }
