@@ -24,6 +24,7 @@ typedef struct flight {
     tutti_message_t message;
     uint32_t        peer;
     bool            unjudged; /* A receive that the wire has yet to accept. */
+    bool            moot;     /* One that we have cancelled, since its block has ended earlier. */
 } flight_t;
 
 typedef struct lane {
@@ -61,9 +62,10 @@ struct tutti_executor {
     unsigned            lane_count, oldest_recipe;
     const void        **inputs;
     size_t              inputs_room;
-    lane_t              lanes[TUTTI_MAX_LANES];
-    recipe_t            recipes[RECIPES];
-    tutti_builder_t     builder;
+    size_t  *sent; /* By peer, once one has sent less than its room: how much, or SIZE_MAX. */
+    lane_t   lanes[TUTTI_MAX_LANES];
+    recipe_t recipes[RECIPES];
+    tutti_builder_t builder;
 };
 
 tutti_executor_t *tutti_executor_create(void)
@@ -89,6 +91,7 @@ void tutti_executor_destroy(tutti_executor_t *executor)
         tutti_plan_free(&executor->recipes[i].plan);
     tutti_builder_free(&executor->builder);
     free((void *)executor->inputs);
+    free(executor->sent);
     free(executor);
     tutti_scratch_leave();
 }
@@ -262,13 +265,49 @@ static bool lane_paces(const tutti_executor_t *executor, const lane_t *lane)
     return (lane->fragment / executor->lane_count + 1) % period == 0;
 }
 
+/* Whether the peer's block has ended short, in a fragment before the lane's. */
+static bool lane_is_past(const tutti_executor_t *executor, const lane_t *lane, uint32_t peer)
+{
+    return executor->sent &&
+           executor->sent[peer] < lane->fragment * executor->recipe->estimate.slice;
+}
+
+/* A private block ends with its first short message, so later fragments must not wait for more. */
+static ucc_status_t lane_cut_short(tutti_executor_t *executor, const lane_t *lane, flight_t *last)
+{
+    const size_t bytes = executor->call->size * sizeof(size_t);
+    if (!executor->sent) {
+        if (!(executor->sent = malloc(bytes)))
+            return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the counts of %u ranks",
+                              executor->call->size);
+        memset(executor->sent, 0xff, bytes);
+    }
+    last->message.bytes = last->message.got_bytes;
+    executor->sent[last->peer] =
+        lane->fragment * executor->recipe->estimate.slice + last->message.bytes;
+    for (lane_t *later = executor->lanes; later < executor->lanes + executor->lane_count; later++) {
+        for (size_t i = later->landed; i < MAX(later->posted, later->early); i++) {
+            flight_t *flight = &later->flights[i];
+            if (flight->message.status == UCC_INPROGRESS && flight->unjudged &&
+                flight->peer == last->peer && lane_is_past(executor, later, last->peer)) {
+                flight->moot = true;
+                executor->wire->cancel(executor->wire, flight->peer, &flight->message);
+            }
+        }
+    }
+    return UCC_OK;
+}
+
 static void step_message(const tutti_executor_t *executor, const lane_t *lane,
                          const tutti_step_t *step, flight_t *flight)
 {
     const tutti_wire_t *wire = executor->wire;
     flight->peer             = step->peer;
     flight->unjudged         = step->kind == TUTTI_STEP_RECV;
-    flight->message.status   = UCC_INPROGRESS;
+    flight->moot             = flight->unjudged && lane_is_past(executor, lane, step->peer);
+    flight->message.status   = flight->moot ? UCC_OK : UCC_INPROGRESS;
+    if (flight->moot)
+        return;
     flight->message.buffer   = address_of(lane, step->at);
     flight->message.bytes    = step->bytes;
     flight->message.mem_type = mem_type_of(executor->call, step->at);
@@ -288,16 +327,27 @@ static void lane_post_early(const tutti_executor_t *executor, lane_t *lane)
     }
 }
 
+static ucc_status_t flight_judge(tutti_executor_t *executor, const lane_t *lane, flight_t *flight)
+{
+    const tutti_wire_t *wire   = executor->wire;
+    ucc_status_t        status = UCC_OK;
+    if (flight->message.got_bytes < flight->message.bytes && executor->call->dst_is_room)
+        status = lane_cut_short(executor, lane, flight);
+    return status == UCC_OK ? wire->accept(wire, flight->peer, &flight->message) : status;
+}
+
 /* It looks at every message, since an error in a later one may be why an earlier one waits. */
-static ucc_status_t step_wait(const tutti_wire_t *wire, lane_t *lane, bool *moved)
+static ucc_status_t step_wait(tutti_executor_t *executor, lane_t *lane, bool *moved)
 {
     for (size_t i = lane->landed; i < lane->posted; i++) {
         flight_t    *flight = &lane->flights[i];
         ucc_status_t status = flight->message.status;
         if (status == UCC_INPROGRESS)
             continue;
-        if (status == UCC_OK && flight->unjudged)
-            status = wire->accept(wire, flight->peer, &flight->message);
+        if (flight->moot)
+            status = UCC_OK;
+        else if (status == UCC_OK && flight->unjudged)
+            status = flight_judge(executor, lane, flight);
         if (status != UCC_OK)
             return status;
         flight->unjudged = false;
@@ -313,20 +363,25 @@ static ucc_status_t step_wait(const tutti_wire_t *wire, lane_t *lane, bool *move
     return UCC_OK;
 }
 
-static ucc_status_t step_copy(const tutti_call_t *call, const lane_t *lane,
+static ucc_status_t step_copy(const tutti_executor_t *executor, const lane_t *lane,
                               const tutti_step_t *step)
 {
     const tutti_place_t     input     = lane->plan->inputs.items[step->first_input];
-    const ucc_memory_type_t to_type   = mem_type_of(call, step->at);
-    const ucc_memory_type_t from_type = mem_type_of(call, input);
+    const ucc_memory_type_t to_type   = mem_type_of(executor->call, step->at);
+    const ucc_memory_type_t from_type = mem_type_of(executor->call, input);
     char                   *to        = address_of(lane, step->at);
     const char             *from      = address_of(lane, input);
+    size_t                  bytes     = step->bytes;
+    if (executor->sent && step->peer != TUTTI_NOBODY) { /* It unpacks no more than has come. */
+        const size_t start = lane->fragment * executor->recipe->estimate.slice;
+        bytes              = MIN(bytes, MAX(executor->sent[step->peer], start) - start);
+    }
     if (to == from) /* In place. */
         return UCC_OK;
-    if (step->bytes > SHORT_COPY_BYTES || to_type != UCC_MEMORY_TYPE_HOST ||
+    if (bytes > SHORT_COPY_BYTES || to_type != UCC_MEMORY_TYPE_HOST ||
         from_type != UCC_MEMORY_TYPE_HOST)
-        return tutti_mem_copy(to, to_type, from, from_type, step->bytes);
-    memcpy(to, from, step->bytes);
+        return tutti_mem_copy(to, to_type, from, from_type, bytes);
+    memcpy(to, from, bytes);
     return UCC_OK;
 }
 
@@ -354,10 +409,10 @@ static ucc_status_t lane_advance(tutti_executor_t *executor, lane_t *lane, bool 
             lane->posted++;
             break;
         case TUTTI_STEP_WAIT:
-            status = step_wait(executor->wire, lane, moved);
+            status = step_wait(executor, lane, moved);
             break;
         case TUTTI_STEP_COPY:
-            status = step_copy(executor->call, lane, lane->next);
+            status = step_copy(executor, lane, lane->next);
             break;
         case TUTTI_STEP_REDUCE:
         case TUTTI_STEP_REDUCE_FINAL:
@@ -382,6 +437,10 @@ static void lanes_rest(tutti_executor_t *executor)
         tutti_scratch_trim(&lane->scratch);
     }
     executor->lane_count = 0;
+    if (executor->sent) {
+        free(executor->sent);
+        executor->sent = NULL;
+    }
 }
 
 ucc_status_t tutti_executor_post(tutti_executor_t *executor, const tutti_call_t *call,

@@ -262,7 +262,7 @@ void plan_recv(tutti_builder_t *b, uint32_t peer, tutti_ref_t to)
     if (to.space == TUTTI_SPACE_NONE)
         return;
     if (!suits_wire(b, to, &at)) {
-        const tutti_landing_t landing = {round_scratch(b, to.bytes, &at), to};
+        const tutti_landing_t landing = {round_scratch(b, to.bytes, &at), to, peer};
         ARRAY_PUSH(b, b->landings, landing);
     }
     emit_message(b, TUTTI_STEP_RECV, peer, at, to.bytes);
@@ -272,8 +272,12 @@ static void finish_messages(tutti_builder_t *b)
 {
     if (b->messages)
         ARRAY_PUSH(b, b->plan->steps, (tutti_step_t){.kind = TUTTI_STEP_WAIT});
-    for (size_t i = 0; i < b->landings.count; i++)
+    for (size_t i = 0; i < b->landings.count; i++) {
+        size_t step = b->plan->steps.count;
         plan_copy(b, b->landings.items[i].to, b->landings.items[i].from);
+        for (; step < b->plan->steps.count; step++)
+            b->plan->steps.items[step].peer = b->landings.items[i].peer;
+    }
     b->messages = b->landings.count = 0;
 }
 

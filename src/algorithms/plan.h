@@ -35,7 +35,7 @@ typedef enum {
 typedef struct tutti_step {
     tutti_step_kind_t kind : 8;
     bool              early; /* A receive that is posted as soon as the plan is loaded. */
-    uint32_t          peer;
+    uint32_t          peer;  /* Of a message, or of the one that a copy unpacks. */
     uint32_t          first_input, inputs; /* Of a copy or a reduction, in the plan's `inputs`. */
     tutti_place_t     at;                  /* A message's buffer, or a result. */
     size_t            bytes;
@@ -74,6 +74,7 @@ typedef struct tutti_ref {
 
 typedef struct tutti_landing {
     tutti_ref_t from, to;
+    uint32_t    peer;
 } tutti_landing_t;
 
 /* It remembers its first error, so an algorithm's steps need no checks. It starts out zeroed. */

@@ -141,6 +141,10 @@ static ucc_status_t block_copy(tutti_buffer_t to, tutti_buffer_t from)
 /* An alltoallv's block travels in a cell: one byte for its length, and the block if that fits. */
 static ucc_status_t cell_copy(const fragment_t *f, char *cell, uint32_t peer, bool packs)
 {
+    /* The block shrinks to what has come, so that the plan for long blocks leaves it out. */
+    if (!packs && f->call->dst_is_room && (uint8_t)*cell != LONG_BLOCK &&
+        (uint8_t)*cell < f->call->dst.spans[peer].bytes)
+        ((tutti_span_t *)f->call->dst.spans)[peer].bytes = (uint8_t)*cell;
     const tutti_buffer_t block  = block_of(packs ? &f->call->src : &f->call->dst, peer);
     const bool           fits   = block.block_bytes < TUTTI_CELL_BYTES;
     const uint8_t        length = fits ? (uint8_t)block.block_bytes : LONG_BLOCK;

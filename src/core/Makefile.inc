@@ -59,6 +59,8 @@ libucc_sources += \
 	src/core/mem/memory.h \
 	src/core/mem/packing.c \
 	src/core/mem/packing.h \
+	src/core/open_mpi.c \
+	src/core/open_mpi.h \
 	src/core/report.c \
 	src/core/team/label.c \
 	src/core/team/label.h \

@@ -5,6 +5,7 @@
 #include "core/coll/trace.h"
 #include "core/fault/control.h"
 #include "core/fault/watchdog.h"
+#include "core/open_mpi.h"
 #include "core/team/team.h"
 #include "core/wireup/descriptors.h"
 #include "core/wireup/oob.h"
@@ -291,6 +292,9 @@ ucc_status_t ucc_context_create(ucc_lib_h lib, const ucc_context_params_t *param
     if (!tutti_lib_is_open(lib))
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "ucc_context_create: the library has been finalized");
+    if (tutti_mask_check("ucc_context_create: mask", params->mask,
+                         TUTTI_BITS_UP_TO(UCC_CONTEXT_PARAM_FIELD_MEM_PARAMS)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     const bool has_oob = params->mask & UCC_CONTEXT_PARAM_FIELD_OOB;
     if (has_oob && tutti_oob_check(&params->oob) != UCC_OK)
         return UCC_ERR_INVALID_PARAM;
@@ -302,6 +306,8 @@ ucc_status_t ucc_context_create(ucc_lib_h lib, const ucc_context_params_t *param
     const bool    opened  = status == UCC_OK;
     if (opened && has_oob)
         status = context_exchange(context, &params->oob, timeout);
+    if (opened && status != UCC_ERR_NO_RESOURCE) /* All ranks hear of a context that has failed. */
+        tutti_open_mpi_guard(&lib->variables, status);
     if (status != UCC_OK) {
         char error[TUTTI_REASON_BYTES];
         tutti_error_save(error);
@@ -355,6 +361,9 @@ ucc_status_t ucc_context_get_attr(ucc_context_h context, ucc_context_attr_t *att
 {
     if (!context || !attr)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_context_get_attr: an argument is NULL");
+    if (tutti_mask_check("ucc_context_get_attr: mask", attr->mask,
+                         TUTTI_BITS_UP_TO(UCC_CONTEXT_ATTR_FIELD_SUPPORTED_MEM_TYPES)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     /* Only what the mask asks for is written, since the caller's struct may be a shorter one. */
     if (attr->mask & UCC_CONTEXT_ATTR_FIELD_TYPE)
         attr->type = context->type;

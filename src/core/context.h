@@ -111,6 +111,11 @@ static inline void tutti_context_unlock(ucc_context_h context)
         pthread_mutex_unlock(&context->lock);
 }
 
+static inline bool tutti_under_open_mpi(const struct ucc_context *context)
+{
+    return context->lib->variables.open_mpi;
+}
+
 static inline unsigned tutti_transport_index(const struct ucc_context *context,
                                              const tutti_transport_t  *transport)
 {

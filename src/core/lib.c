@@ -1,6 +1,7 @@
 /* Opens and closes the library. */
 #include "core/lib.h"
 
+#include "core/open_mpi.h"
 #include "utils/log.h"
 
 #include <ucc/api/tutti_ext.h>
@@ -58,6 +59,9 @@ static ucc_status_t lib_open_mcs(const tutti_variables_t *variables)
 
 static ucc_status_t lib_take_params(ucc_lib_h lib, const ucc_lib_params_t *params)
 {
+    if (tutti_mask_check("ucc_init: mask", params->mask,
+                         TUTTI_BITS_UP_TO(UCC_LIB_PARAM_FIELD_SYNC_TYPE)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     if (params->mask & UCC_LIB_PARAM_FIELD_THREAD_MODE)
         lib->thread_mode = params->thread_mode;
     if (params->mask & UCC_LIB_PARAM_FIELD_SYNC_TYPE)
@@ -82,14 +86,16 @@ ucc_status_t ucc_init_version(unsigned api_major, unsigned api_minor,
                           : !config ? "config"
                                     : "lib");
     *lib = NULL;
-    if (api_major != UCC_API_MAJOR || api_minor > UCC_API_MINOR)
+    if (api_major != UCC_API_MAJOR)
         return tutti_fail(UCC_ERR_NOT_SUPPORTED,
                           "the program is built for UCC API %u.%u, and " PACKAGE_STRING
-                          " serves %d.0 to %d.%d",
-                          api_major, api_minor, UCC_API_MAJOR, UCC_API_MAJOR, UCC_API_MINOR);
+                          " serves %d.x",
+                          api_major, api_minor, UCC_API_MAJOR);
     ucc_lib_h opened = calloc(1, sizeof(*opened));
     if (!opened)
-        return tutti_fail(UCC_ERR_NO_MEMORY, "no memory for the library object");
+        return tutti_open_mpi_guard(
+            &config->config.variables,
+            tutti_fail(UCC_ERR_NO_MEMORY, "no memory for the library object"));
     if ((status = lib_take_params(opened, params)) != UCC_OK ||
         (status = tutti_config_apply_log(&config->config.core)) != UCC_OK ||
         (status = tutti_variables_copy(&config->config.variables, &opened->variables)) != UCC_OK)
@@ -111,7 +117,7 @@ ucc_status_t ucc_init_version(unsigned api_major, unsigned api_minor,
 free_lib:
     tutti_variables_free(&opened->variables);
     free(opened);
-    return status;
+    return tutti_open_mpi_guard(&config->config.variables, status);
 }
 
 /* Never reads through the handle, which may have been freed. */
@@ -149,6 +155,9 @@ ucc_status_t ucc_lib_get_attr(ucc_lib_h lib, ucc_lib_attr_t *attr)
     if (!attr || !tutti_lib_is_open(lib))
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_lib_get_attr: %s",
                           attr ? "the library is not open" : "attr is NULL");
+    if (tutti_mask_check("ucc_lib_get_attr: mask", attr->mask,
+                         TUTTI_BITS_UP_TO(UCC_LIB_ATTR_FIELD_SYNC_TYPE)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     if (attr->mask & UCC_LIB_ATTR_FIELD_THREAD_MODE)
         attr->thread_mode = lib->thread_mode;
     if (attr->mask & UCC_LIB_ATTR_FIELD_COLL_TYPES)

@@ -15,6 +15,17 @@ struct ucc_lib_info {
 /* Whether the handle came from ucc_init and has not been finalized. */
 bool tutti_lib_is_open(ucc_lib_h lib);
 
+#define TUTTI_BITS_UP_TO(last) (2 * (uint64_t)(last)-1)
+
+/* A client that was built for a later 1.x is served until it sets a bit that we do not know. */
+static inline ucc_status_t tutti_mask_check(const char *where, uint64_t mask, uint64_t known)
+{
+    return mask & ~known
+               ? tutti_fail(UCC_ERR_NOT_SUPPORTED, "%s has bit %d, which UCC API %d.%d lacks",
+                            where, __builtin_ctzll(mask & ~known), UCC_API_MAJOR, UCC_API_MINOR)
+               : UCC_OK;
+}
+
 /* Destroys the contexts that the library still has. It is in context.c. */
 void tutti_contexts_end(ucc_lib_h lib);
 

@@ -81,10 +81,10 @@ TEST(Lib, RefusesANewerApiAndServesAnOlderOne)
         ucc_lib_config_h       config;
         ucc_lib_h              lib;
         ASSERT_OK(ucc_lib_config_read(nullptr, nullptr, &config));
-        EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, ucc_init_version(1, 9, &params, config, &lib));
-        EXPECT_TRUE(mentions(rank.said(), {"1.9", "1.8"}));
+        ASSERT_OK(ucc_init_version(1, 9, &params, config, &lib));
+        ASSERT_OK(ucc_finalize(lib));
         EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, ucc_init_version(2, 0, &params, config, &lib));
-        EXPECT_TRUE(mentions(rank.said(), {"2.0", "1.8"}));
+        EXPECT_TRUE(mentions(rank.said(), {"2.0", "1.x"}));
         ASSERT_OK(ucc_init_version(1, 2, &params, config, &lib));
         ucc_lib_config_release(config);
         EXPECT_OK(ucc_finalize(lib));

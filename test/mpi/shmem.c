@@ -50,12 +50,9 @@ static void check_movement(const set_t *set, int count)
         src[i] = datum(set->rank, i / count, i % count);
         dst[i] = UNTOUCHED;
     }
-    /* On other sets Open MPI 5 gives UCC the root's PE number in place of its rank. */
-    if (set->size == shmem_n_pes()) {
-        CALL(set, "bcast", shmem_broadcast64, dst, src, count, root, SET(set), sync_words);
-        for (int i = 0; i < count; i++)
-            expect(dst[i] == (set->rank == root ? UNTOUCHED : datum(root, 0, i)), "broadcast", i);
-    }
+    CALL(set, "bcast", shmem_broadcast64, dst, src, count, root, SET(set), sync_words);
+    for (int i = 0; i < count; i++)
+        expect(dst[i] == (set->rank == root ? UNTOUCHED : datum(root, 0, i)), "broadcast", i);
 
     CALL(set, "allgather", shmem_fcollect64, dst, src, count, SET(set), sync_words);
     for (int i = 0; i < count * set->size; i++)

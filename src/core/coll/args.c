@@ -4,15 +4,23 @@
 #include "core/coll/request.h"
 #include "core/mem/buffers.h"
 #include "core/mem/datatype.h"
+#include "core/open_mpi.h"
 #include "utils/hash.h"
 
 #include <stdlib.h>
+
+#define ARGS_KNOWN_FIELDS TUTTI_BITS_UP_TO(UCC_COLL_ARGS_FIELD_MEM_MAP_DST_MEMH)
+/* The bits from the first hint on are hints too, which never change a result. */
+#define ARGS_KNOWN_FLAGS                                    \
+    (TUTTI_BITS_UP_TO(UCC_COLL_ARGS_FLAG_DST_MEMH_GLOBAL) | \
+     ~((uint64_t)UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_CPU - 1))
 
 typedef struct {
     tutti_request_t *request;
     tutti_call_t    *call;
     uint64_t         flags;
     ucc_status_t     refusal;
+    bool             open_mpi;
     bool             fast; /* It gives up in silence on all that is not plain, as if refusing. */
 } args_reader_t;
 
@@ -90,16 +98,15 @@ static TUTTI_INLINE void args_whole(args_reader_t *reader, tutti_buffer_t *buffe
     args_even(reader, buffer, info, info->count, blocks);
 }
 
-static tutti_span_t *args_spans(args_reader_t *reader, const tutti_buffer_t *buffer)
+tutti_span_t *tutti_args_spans(tutti_request_t *request, const tutti_buffer_t *side)
 {
-    tutti_request_t *request = reader->request;
-    const size_t     size    = request->team->size;
+    const size_t size = request->team->size;
     if (!request->spans && !(request->spans = malloc(2 * size * sizeof(tutti_span_t)))) {
         request->fault =
             tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the counts of %zu ranks", size);
         return NULL;
     }
-    return request->spans + (buffer == &reader->call->dst ? size : 0);
+    return request->spans + (side == &request->call.dst ? size : 0);
 }
 
 /* UCC's 32-bit displacements are unsigned, but Open MPI passes its signed ones as they are. They
@@ -137,10 +144,14 @@ static size_t args_varied(args_reader_t *reader, tutti_buffer_t *buffer,
                           const ucc_coll_buffer_info_v_t *info, bool displaced)
 {
     const uint32_t size  = reader->call->size;
-    tutti_span_t  *spans = args_spans(reader, buffer);
+    tutti_span_t  *spans = tutti_args_spans(reader->request, buffer);
     uint64_t       total = 0, reach = 0;
 
     *buffer = (tutti_buffer_t){.base = info->buffer, .blocks = size, .mem_type = info->mem_type};
+    const uint64_t contiguous = buffer == &reader->call->dst ? UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER
+                                                             : UCC_COLL_ARGS_FLAG_CONTIG_SRC_BUFFER;
+    if (!info->displacements && (reader->flags & contiguous)) /* Some of UCC's never read them. */
+        displaced = false;
     if (!info->counts || (displaced && !info->displacements))
         ARGS_FAULT(reader, "the %s are NULL", info->counts ? "displacements" : "counts");
     if (!spans || !info->counts || (displaced && !info->displacements) || reader->request->fault)
@@ -180,7 +191,8 @@ static TUTTI_INLINE tutti_buffer_t args_own_block(const tutti_call_t   *call,
 
 static TUTTI_INLINE void args_match(args_reader_t *reader, size_t src_bytes, size_t dst_bytes)
 {
-    if (TUTTI_UNLIKELY(src_bytes != dst_bytes))
+    if (TUTTI_UNLIKELY(src_bytes != dst_bytes) && !(reader->open_mpi && src_bytes < dst_bytes &&
+                                                    (reader->call->type & TUTTI_COLLS_WITH_ROOM)))
         ARGS_FAULT(reader,
                    "this rank's block has %zu bytes in the source, but %zu in the destination",
                    src_bytes, dst_bytes);
@@ -205,7 +217,7 @@ static TUTTI_INLINE void args_single(args_reader_t *reader, tutti_buffer_t *one,
 TUTTI_COLD static void args_uneven_scatter(args_reader_t reader, const ucc_coll_buffer_info_t *info)
 {
     tutti_call_t  *call  = reader.call;
-    tutti_span_t  *spans = args_spans(&reader, &call->src);
+    tutti_span_t  *spans = tutti_args_spans(reader.request, &call->src);
     const uint64_t each = info->count / call->size, rest = info->count % call->size;
 
     call->src = (tutti_buffer_t){info->buffer, 0, spans, call->size, info->mem_type};
@@ -240,12 +252,17 @@ static TUTTI_INLINE void args_reduce_scatter(args_reader_t *reader, const ucc_co
     call->dst = args_own_block(call, &call->src);
     if (call->in_place)
         return;
-    call->dst.base     = varied ? args->dst.info_v.buffer : args->dst.info.buffer;
-    call->dst.mem_type = varied ? args->dst.info_v.mem_type : args->dst.info.mem_type;
-    if (call->type == UCC_COLL_TYPE_REDUCE_SCATTER &&
-        args->dst.info.count * call->reduction.element_bytes < call->dst.block_bytes)
-        args_match(reader, call->dst.block_bytes,
-                   args->dst.info.count * call->reduction.element_bytes);
+    call->dst.base       = varied ? args->dst.info_v.buffer : args->dst.info.buffer;
+    call->dst.mem_type   = varied ? args->dst.info_v.mem_type : args->dst.info.mem_type;
+    const size_t element = call->reduction.element_bytes;
+    if (!varied && TUTTI_UNLIKELY(args->dst.info.count * element < call->dst.block_bytes))
+        ARGS_FAULT(reader,
+                   "this rank's block has %zu bytes in the source, but %zu in the destination",
+                   call->dst.block_bytes, args->dst.info.count * element);
+    /* UCC never reads this count, so a client may leave it at 0. */
+    if (varied && args->src.info.count && args->src.info.count < call->bytes / element)
+        ARGS_FAULT(reader, "the counts add up to %zu, but the source has %lu elements",
+                   call->bytes / element, args->src.info.count);
 }
 
 static TUTTI_INLINE void args_reduction(args_reader_t *reader, const ucc_coll_args_t *args,
@@ -376,6 +393,8 @@ TUTTI_COLD static void args_tagged(args_reader_t *reader, const ucc_coll_args_t 
 static TUTTI_INLINE void args_root(args_reader_t *reader, uint64_t root)
 {
     tutti_call_t *call = reader->call;
+    if (TUTTI_UNLIKELY(reader->request->team->roots_are_endpoints))
+        root = tutti_open_mpi_root(reader->request->team, root);
     if (TUTTI_UNLIKELY(root >= reader->request->team->size))
         ARGS_REFUSE(reader, "root %lu is out of range in a team of %u", root,
                     reader->request->team->size);
@@ -415,17 +434,24 @@ static TUTTI_INLINE ucc_status_t args_read(tutti_request_t *request,
                                            ucc_coll_type_t type, bool fast)
 {
     tutti_call_t *call   = &request->call;
-    args_reader_t reader = {.request = request,
-                            .call    = call,
-                            .flags   = args->mask & UCC_COLL_ARGS_FIELD_FLAGS ? args->flags : 0,
-                            .fast    = fast};
+    args_reader_t reader = {.request  = request,
+                            .call     = call,
+                            .flags    = args->mask & UCC_COLL_ARGS_FIELD_FLAGS ? args->flags : 0,
+                            .open_mpi = !fast && tutti_under_open_mpi(request->team->context),
+                            .fast     = fast};
 
-    if (fast && (reader.flags & UCC_COLL_ARGS_FLAG_TIMEOUT))
+    if (fast && ((args->mask & ~ARGS_KNOWN_FIELDS) |
+                 (reader.flags & (UCC_COLL_ARGS_FLAG_TIMEOUT | ~ARGS_KNOWN_FLAGS))))
         return UCC_ERR_NOT_SUPPORTED;
-    request->tagged = !fast && (args->mask & TUTTI_FIELDS_TAGGED);
-    call->type      = type;
-    call->root      = 0;
-    call->bytes     = 0;
+    if (!fast &&
+        (tutti_mask_check("ucc_collective_init: mask", args->mask, ARGS_KNOWN_FIELDS) != UCC_OK ||
+         tutti_mask_check("ucc_collective_init: flags", reader.flags, ARGS_KNOWN_FLAGS) != UCC_OK))
+        return UCC_ERR_NOT_SUPPORTED;
+    call->dst_is_room = false;
+    request->tagged   = !fast && (args->mask & TUTTI_FIELDS_TAGGED);
+    call->type        = type;
+    call->root        = 0;
+    call->bytes       = 0;
     call->src = call->dst = (tutti_buffer_t){0};
     call->reduction       = (tutti_reduction_t){.element_bytes = 1};
     if (TUTTI_UNLIKELY(reader.flags & UCC_COLL_ARGS_FLAG_TIMEOUT)) {
@@ -445,14 +471,17 @@ static TUTTI_INLINE ucc_status_t args_read(tutti_request_t *request,
         args_buffers(&reader, args, type, receives);
     if (TUTTI_UNLIKELY(reader.refusal))
         return reader.refusal;
-    if (type & TUTTI_COLLS_PRIVATE_COUNTS)
+    if (reader.open_mpi && !request->fault && !request->packing)
+        request->fault = tutti_open_mpi_adapt(request);
+    if (!fast && (call->type & TUTTI_COLLS_PRIVATE_COUNTS))
         call->bytes = 0;
     if ((fast || !request->fault) && !(type & TUTTI_COLLS_EMPTY) && !tutti_buffers_plain(call)) {
         if (args_give_up(&reader))
             return reader.refusal;
         request->fault = tutti_buffers_check(call);
     }
-    args_sign(request, fast ? type : call->type, fast);
+    /* A gather or a scatter keeps its name, though it may run as the call with counts. */
+    args_sign(request, fast || (type & TUTTI_COLLS_ROOTED) ? type : call->type, fast);
     return UCC_OK;
 }
 

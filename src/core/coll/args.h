@@ -16,6 +16,11 @@
 #define TUTTI_COLLS_PRIVATE_COUNTS \
     (UCC_COLL_TYPE_ALLTOALLV | UCC_COLL_TYPE_GATHERV | UCC_COLL_TYPE_SCATTERV)
 
+/* Under Open MPI, a rank may send itself less than it has room for. */
+#define TUTTI_COLLS_WITH_ROOM                                                          \
+    (TUTTI_COLLS_PRIVATE_COUNTS | UCC_COLL_TYPE_ALLGATHER | UCC_COLL_TYPE_ALLGATHERV | \
+     UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER)
+
 #define TUTTI_FIELDS_TAGGED (UCC_COLL_ARGS_FIELD_TAG | UCC_COLL_ARGS_FIELD_ACTIVE_SET)
 
 struct tutti_request;
@@ -30,7 +35,10 @@ static inline bool tutti_coll_valid(ucc_coll_type_t type)
  * client that falls back on one rank would hang. Either way the cause has been logged. */
 ucc_status_t tutti_args_read(struct tutti_request *request, const ucc_coll_args_t *args);
 
-/* The same in fewer steps, for a call without tag or set. It takes the commonest
+/* The request's room for the spans of one side of its call. NULL, with a line, if it has none. */
+tutti_span_t *tutti_args_spans(struct tutti_request *request, const tutti_buffer_t *side);
+
+/* The same as tutti_args_read in fewer steps, for a call without tag or set. It takes the commonest
  * collectives on host memory, with predefined types and no timeout or error, and else returns
  * false. */
 bool tutti_args_read_fast(struct tutti_request *request, const ucc_coll_args_t *args);

@@ -5,6 +5,7 @@
 #include "core/coll/sequence.h"
 #include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
+#include "core/open_mpi.h"
 
 #include <ucc/api/tutti_ext.h>
 
@@ -143,13 +144,16 @@ TUTTI_NOINLINE static ucc_status_t coll_init(const ucc_coll_args_t *args, ucc_co
 {
     /* On a team that has lost a member, the request fails instead: a client would fall back. */
     if (!team->routes[0])
-        return tutti_team_refuse(team, "ucc_collective_init");
+        return tutti_open_mpi_is_hollow(team) ? UCC_ERR_NOT_SUPPORTED
+                                              : tutti_team_refuse(team, "ucc_collective_init");
     tutti_request_t   *request = tutti_request_take(team);
     const ucc_status_t status  = request ? coll_read(args, team, request) : UCC_ERR_NO_MEMORY;
     if (TUTTI_LIKELY(status == UCC_OK)) {
         *result = &request->user;
         return UCC_OK;
     }
+    if (status == UCC_ERR_NO_MEMORY) /* Other refusals follow from what all ranks share. */
+        tutti_open_mpi_guard(&team->context->lib->variables, status);
     team->context->refused++;
     const bool tagged = args->mask & TUTTI_FIELDS_TAGGED;
     coll_skip(team, tagged, tagged ? tutti_sequence_for(team, args) : NULL);

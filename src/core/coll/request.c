@@ -7,6 +7,7 @@
 #include "core/coll/sequence.h"
 #include "core/coll/trace.h"
 #include "core/fault/watchdog.h"
+#include "core/open_mpi.h"
 #include "core/team/setup.h"
 #include "utils/hash.h"
 
@@ -200,6 +201,10 @@ void tutti_request_fail(tutti_request_t *request, ucc_status_t status)
         return;
     if (!request->explained)
         tutti_request_explain(request);
+    if (!request->whole && tutti_under_open_mpi(request->team->context)) {
+        tutti_error_restore(request->error);
+        tutti_open_mpi_abort();
+    }
     request->failure = status;
     request->ask_at  = 0;
     if (request->state != TUTTI_REQUEST_QUEUED)

@@ -2,6 +2,7 @@
 #include "core/lib.h"
 
 #include "core/config/spelling.h"
+#include "core/open_mpi.h"
 #include "utils/log.h"
 #include "utils/text.h"
 
@@ -273,10 +274,12 @@ ucc_status_t ucc_lib_config_read(const char *env_prefix, const char *filename,
 
     if (!config)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_lib_config_read: config is NULL");
+    const bool open_mpi = tutti_open_mpi_detect(env_prefix, __builtin_return_address(0));
     if (!(*config = malloc(sizeof(**config))))
-        return config_no_memory();
-    if ((status = tutti_variables_init(&variables, env_prefix)) != UCC_OK ||
-        (status = tutti_variables_read_environment(&variables)) != UCC_OK ||
+        return tutti_open_mpi_guard(&(tutti_variables_t){.open_mpi = open_mpi}, config_no_memory());
+    status             = tutti_variables_init(&variables, env_prefix);
+    variables.open_mpi = open_mpi;
+    if (status != UCC_OK || (status = tutti_variables_read_environment(&variables)) != UCC_OK ||
         (status = config_start(&variables, false)) != UCC_OK ||
         (status = config_read_ucc_conf(&variables)) != UCC_OK ||
         (filename && (status = tutti_variables_read_file(&variables, filename)) != UCC_OK) ||
@@ -287,6 +290,7 @@ ucc_status_t ucc_lib_config_read(const char *env_prefix, const char *filename,
     } else {
         tutti_spelling_warn(&variables);
     }
+    tutti_open_mpi_guard(&variables, status);
     tutti_variables_free(&variables);
     return status;
 }
@@ -345,7 +349,7 @@ ucc_status_t ucc_context_config_read(ucc_lib_h lib, const char *filename,
         (status = config_new(&variables, config)) == UCC_OK)
         tutti_spelling_warn(&variables);
     tutti_variables_free(&variables);
-    return status;
+    return tutti_open_mpi_guard(&lib->variables, status);
 }
 
 /* `component` is "tl/NAME", or in UCC's terms "cl/NAME" or "all" of those. */

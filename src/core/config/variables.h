@@ -21,6 +21,7 @@ typedef struct tutti_variables {
     char              prefix[TUTTI_NAME_BYTES]; /* "UCC_", or such as "OMPI_UCC_". */
     tutti_variable_t *items;
     size_t            count;
+    bool              open_mpi; /* That is the caller. See open_mpi.h. */
 } tutti_variables_t;
 
 /* Starts an empty set. `prefix` is the caller's, or NULL. */

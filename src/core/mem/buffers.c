@@ -119,6 +119,19 @@ ucc_status_t tutti_buffers_check(tutti_call_t *call)
                       tutti_coll_name(call->type));
 }
 
+bool tutti_buffers_clash(const tutti_call_t *call)
+{
+    return !call->in_place && buffers_meet(buffers_hull(&call->src), buffers_hull(&call->dst)) &&
+           buffers_overlap(call) && !buffers_coincide(call);
+}
+
+tutti_span_t tutti_buffer_extent(const tutti_buffer_t *buffer)
+{
+    const buffers_range_t hull = buffers_hull(buffer);
+    return (tutti_span_t){hull.end ? (ptrdiff_t)(hull.begin - (uintptr_t)buffer->base) : 0,
+                          hull.end - hull.begin};
+}
+
 static bool buffers_range_stitched(const void *address, size_t bytes)
 {
     tutti_mem_attr_t attr;

@@ -1,9 +1,11 @@
 /* Packs a call's input blocks, and unpacks its output blocks. */
 #include "core/mem/packing.h"
 
+#include "core/mem/buffers.h"
 #include "core/mem/datatype.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 char *tutti_packing_add(tutti_packing_t **packing, tutti_image_t image)
 {
@@ -16,8 +18,44 @@ char *tutti_packing_add(tutti_packing_t **packing, tutti_image_t image)
     return image.packed;
 }
 
+ucc_status_t tutti_packing_add_copy(tutti_packing_t **packing, const tutti_buffer_t *original,
+                                    tutti_buffer_t *input, bool to_scratch)
+{
+    const tutti_span_t extent = tutti_buffer_extent(original);
+    if (extent.bytes && (uintptr_t)original->base + (uintptr_t)extent.offset < TUTTI_NULL_PAGE)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "a source buffer of %zu bytes is NULL",
+                          extent.bytes);
+    if ((!*packing && !(*packing = calloc(1, sizeof(**packing)))) ||
+        (to_scratch && !((*packing)->scratch = malloc(extent.bytes))))
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a copy of %zu bytes", extent.bytes);
+    (*packing)->original = *original;
+    if (to_scratch) {
+        input->base     = (*packing)->scratch - extent.offset;
+        input->mem_type = UCC_MEMORY_TYPE_HOST;
+    }
+    return UCC_OK;
+}
+
+static ucc_status_t packing_copy(const tutti_buffer_t *original, const tutti_buffer_t *input)
+{
+    ucc_status_t status = UCC_OK;
+    for (uint32_t block = 0; block < original->blocks && status == UCC_OK; block++) {
+        char *const  to = tutti_block_at(input, block), *from = tutti_block_at(original, block);
+        const size_t bytes     = tutti_block_bytes(original, block);
+        ucc_memory_type_t type = original->mem_type;
+        if (!bytes || to == from || (status = tutti_memory_classify(from, bytes, &type)) != UCC_OK)
+            continue;
+        if (type == UCC_MEMORY_TYPE_HOST && input->mem_type == UCC_MEMORY_TYPE_HOST)
+            memmove(to, from, bytes);
+        else
+            status = tutti_mem_copy(to, input->mem_type, from, type, bytes);
+    }
+    return status;
+}
+
 void tutti_packing_free(tutti_packing_t *packing)
 {
+    free(packing->scratch);
     for (unsigned i = 0; i < packing->n_images; i++)
         free(packing->images[i].packed);
     free(packing);
@@ -57,7 +95,8 @@ static ucc_status_t packing_side(const tutti_packing_t *packing, const tutti_cal
 
 ucc_status_t tutti_packing_pack(const tutti_packing_t *packing, const tutti_call_t *call)
 {
-    return packing_side(packing, call, true);
+    const ucc_status_t status = packing_copy(&packing->original, &call->src);
+    return status == UCC_OK ? packing_side(packing, call, true) : status;
 }
 
 ucc_status_t tutti_packing_unpack(const tutti_packing_t *packing, const tutti_call_t *call)

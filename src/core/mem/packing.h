@@ -17,11 +17,19 @@ typedef struct tutti_image {
 typedef struct tutti_packing {
     unsigned      n_images;
     tutti_image_t images[2];
+    tutti_buffer_t
+          original; /* Its blocks are copied to the start of the input's before each run. */
+    char *scratch;
 } tutti_packing_t;
 
 /* Adds `image`, allocates its packed form, and returns that. NULL, with a line, if it cannot. */
 char *tutti_packing_add(tutti_packing_t **packing, tutti_image_t image);
 void  tutti_packing_free(tutti_packing_t *packing);
+
+/* Has each run begin with a copy of `original` to `input`. With `to_scratch`, it first points
+ * `input` at host memory of its own. It logs an error's cause. */
+ucc_status_t tutti_packing_add_copy(tutti_packing_t **packing, const tutti_buffer_t *original,
+                                    tutti_buffer_t *input, bool to_scratch);
 
 /* Before the call, and after it. */
 ucc_status_t tutti_packing_pack(const tutti_packing_t *packing, const tutti_call_t *call);

@@ -1,5 +1,6 @@
 /* The calls that start a team: each finds out who the members are, in its own way. */
 #include "core/fault/watchdog.h"
+#include "core/open_mpi.h"
 #include "core/team/setup.h"
 #include "core/wireup/tags.h"
 #include "utils/hash.h"
@@ -124,9 +125,10 @@ static ucc_status_t members_from_params(ucc_team_h team, const ucc_team_params_t
     } else if (members_from_map(team, params) != UCC_OK) {
         return UCC_ERR_INVALID_PARAM;
     }
-    setup->recurs = setup->step != TUTTI_SETUP_OOB && team->size > 1;
-    setup->key    = members_key(params);
-    setup->ep     = MEMBERS_HAS(params, EP) ? params->ep : team->rank;
+    team->roots_are_endpoints = tutti_open_mpi_is_shmem(team->context);
+    setup->recurs             = setup->step != TUTTI_SETUP_OOB && team->size > 1;
+    setup->key                = members_key(params);
+    setup->ep                 = MEMBERS_HAS(params, EP) ? params->ep : team->rank;
     if (MEMBERS_HAS(params, ORDERING))
         team->ordering = params->ordering;
     if (MEMBERS_HAS(params, OUTSTANDING_COLLS))
@@ -148,15 +150,28 @@ ucc_status_t ucc_team_create_post(ucc_context_h *contexts, uint32_t num_contexts
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_team_create_post: an argument is NULL or 0");
     if (num_contexts > 1)
         return tutti_fail(UCC_ERR_NOT_SUPPORTED, "a team has one context, not %u", num_contexts);
+    if (tutti_mask_check("ucc_team_create_post: mask", params->mask,
+                         TUTTI_BITS_UP_TO(UCC_TEAM_PARAM_FIELD_FLAGS)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
+    if (tutti_mask_check("ucc_team_create_post: flags",
+                         MEMBERS_HAS(params, FLAGS) ? params->flags : 0,
+                         TUTTI_BITS_UP_TO(UCC_TEAM_FLAG_COLL_WORK_BUFFER)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     ucc_status_t status = members_count(params, &size);
     if (status != UCC_OK)
         return status;
 
+    const bool hollow = tutti_under_open_mpi(*contexts) && tutti_open_mpi_spans_jobs(params);
     tutti_context_lock(*contexts);
-    ucc_team_h team = tutti_team_new(*contexts, (uint32_t)size);
+    ucc_team_h team = tutti_team_new(*contexts, hollow ? 1 : (uint32_t)size);
     if (!team) {
         status = members_no_memory(size);
         members_stand_down(*contexts, params, (uint32_t)size);
+    } else if (hollow) {
+        tutti_log(TUTTI_LOG_INFO, "a communicator that spans several jobs is left to Open MPI");
+        team->members[0].proc = team->context->self;
+        team->status          = UCC_ERR_NOT_SUPPORTED;
+        *result               = team;
     } else if ((status = members_from_params(team, params)) != UCC_OK) {
         tutti_team_retire(team);
     } else {
@@ -164,7 +179,7 @@ ucc_status_t ucc_team_create_post(ucc_context_h *contexts, uint32_t num_contexts
         *result = team;
     }
     tutti_context_unlock(*contexts);
-    return status;
+    return tutti_open_mpi_guard(&(*contexts)->lib->variables, status);
 }
 
 /* The client's allgather is polled only from here, and never from progress, which it may call. */
@@ -206,8 +221,9 @@ ucc_status_t ucc_team_create_test(ucc_team_h team)
         tutti_error_restore(team->setup->error);
     else if (status < 0)
         tutti_detector_explain(team);
+    const bool hollow = status < 0 && tutti_open_mpi_is_hollow(team);
     tutti_context_unlock(context);
-    return status;
+    return hollow ? UCC_OK : tutti_open_mpi_guard(&context->lib->variables, status);
 }
 
 ucc_status_t ucc_team_create_from_parent(uint64_t my_ep, uint32_t included, ucc_team_h parent,

@@ -214,6 +214,9 @@ ucc_status_t ucc_team_get_attr(ucc_team_h team, ucc_team_attr_t *attr)
         return tutti_team_refuse(team, "ucc_team_get_attr");
     if (!attr)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_team_get_attr: the attributes are NULL");
+    if (tutti_mask_check("ucc_team_get_attr: mask", attr->mask,
+                         TUTTI_BITS_UP_TO(UCC_TEAM_ATTR_FIELD_EPS)) != UCC_OK)
+        return UCC_ERR_NOT_SUPPORTED;
     if (attr->mask & UCC_TEAM_ATTR_FIELD_POST_ORDERING)
         attr->ordering = team->ordering;
     if (attr->mask & UCC_TEAM_ATTR_FIELD_OUTSTANDING_CALLS)

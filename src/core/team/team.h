@@ -88,6 +88,7 @@ struct ucc_team {
 
     tutti_label_t *label; /* NULL until the client names the team. */
 
+    bool                 roots_are_endpoints; /* Of the context. See open_mpi.h. */
     ucc_post_ordering_t  ordering;
     ucc_ep_range_type_t  ep_range;
     ucc_coll_sync_type_t sync_type;

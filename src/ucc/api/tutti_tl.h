@@ -73,6 +73,9 @@ typedef struct tutti_call {
      */
     const tutti_mark_t *after;
     bool                can_pass; /* A transport for messages stands behind the direct TLs. */
+    /* Of an alltoallv, gatherv or scatterv: a peer may send fewer bytes than its block in `dst`
+     * has, and the rest then stays as it is. A TL that wants equal counts passes the call on. */
+    bool dst_is_room;
 } tutti_call_t;
 
 /* ---- Peers and messages ---- */

@@ -44,6 +44,14 @@ std::vector<Spoilt> shared_faults()
          {"overflow"},
          [](Args args) { args.src.info.count = args.dst.info.count = 1UL << 62; }},
         {UCC_COLL_TYPE_BCAST, {"overflow"}, [](Args args) { args.src.info.count = ~0UL; }},
+        {UCC_COLL_TYPE_BARRIER,
+         {"mask", "bit 7"},
+         [](Args args) { args.mask |= UCC_BIT(7); },
+         UCC_ERR_NOT_SUPPORTED},
+        {UCC_COLL_TYPE_ALLREDUCE,
+         {"flags", "bit 10"},
+         [](Args args) { args.mask |= UCC_COLL_ARGS_FIELD_FLAGS, args.flags |= UCC_BIT(10); },
+         UCC_ERR_NOT_SUPPORTED},
     };
 }
 
@@ -73,6 +81,7 @@ std::vector<Spoilt> private_faults()
          {"overflow"},
          [](Args args) { args.dst.info_v.counts[0] = 1UL << 62; }},
         {UCC_COLL_TYPE_ALLGATHERV, {}, [](Args args) { args.src.info.count++; }},
+        {UCC_COLL_TYPE_REDUCE_SCATTER, {"bytes"}, [](Args args) { args.src.info.count += 2; }},
     };
 }
 
@@ -458,5 +467,81 @@ TEST(Settings, ABadOneOnOneRankFailsContextCreationOnAll)
         EXPECT_LT(rank.try_open(), UCC_OK);
         EXPECT_NE("", rank.said());
         rank.meet();
+    });
+}
+
+TEST_P(Arguments, OfAReduceScatterMustFitBothBuffers)
+{
+    job_of(3).run([](Rank &rank) {
+        std::vector<int32_t> src(9, 1), dst(3, -1);
+        uint32_t             counts[] = {3, 3, 3};
+        ucc_coll_args_t      args = {.coll_type = UCC_COLL_TYPE_REDUCE_SCATTER, .op = UCC_OP_SUM};
+        args.src.info             = {src.data(), 8, UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
+        args.dst.info             = {dst.data(), 2, UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM, rank.call(rank.world, args));
+        EXPECT_EQ(-1, dst[2]);
+
+        args.dst.info.count = rank.id < 2 ? 3 : 2;
+        EXPECT_OK(rank.call(rank.world, args));
+        EXPECT_EQ((std::vector<int32_t>{3, 3, rank.id < 2 ? 3 : -1}), dst);
+
+        args.coll_type  = UCC_COLL_TYPE_REDUCE_SCATTERV;
+        args.dst.info_v = {dst.data(), reinterpret_cast<ucc_count_t *>(counts), nullptr,
+                           UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM, rank.call(rank.world, args));
+        EXPECT_TRUE(mentions(rank.said(), {"add up to 9", "has 8"}));
+    });
+}
+
+TEST(Masks, ABitOfALaterApiIsRefusedWhereItAppears)
+{
+    Job(1).run([](Rank &rank) {
+        const uint64_t       later = UCC_BIT(20);
+        ucc_lib_config_h     lib_config;
+        ucc_context_config_h config;
+        ucc_lib_h            lib;
+        ucc_context_h        context;
+        ucc_team_h           team;
+        ucc_lib_params_t     lib_params{later};
+        ucc_lib_attr_t       lib_attr{later};
+        ucc_context_params_t context_params{later};
+        ucc_context_attr_t   context_attr{later};
+        ucc_team_params_t    team_params = rank.by_map({0}), flagged = team_params;
+        ucc_team_attr_t      team_attr{later};
+        const auto           refused = [&](ucc_status_t status, const char *where) {
+            EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, status);
+            EXPECT_TRUE(mentions(rank.said(), {where, "bit 20"}));
+        };
+        team_params.mask |= later;
+        flagged.mask |= UCC_TEAM_PARAM_FIELD_FLAGS;
+        flagged.flags = later;
+        ASSERT_OK(ucc_lib_config_read(nullptr, nullptr, &lib_config));
+        ASSERT_OK(ucc_context_config_read(rank.lib, nullptr, &config));
+
+        refused(ucc_init_version(1, 9, &lib_params, lib_config, &lib), "ucc_init");
+        refused(ucc_lib_get_attr(rank.lib, &lib_attr), "ucc_lib_get_attr");
+        refused(ucc_context_create(rank.lib, &context_params, config, &context),
+                "ucc_context_create");
+        refused(ucc_context_get_attr(rank.context, &context_attr), "ucc_context_get_attr");
+        refused(ucc_team_create_post(&rank.context, 1, &team_params, &team), "create_post: mask");
+        refused(ucc_team_create_post(&rank.context, 1, &flagged, &team), "create_post: flags");
+        refused(ucc_team_get_attr(rank.world.handle, &team_attr), "ucc_team_get_attr");
+        ucc_context_config_release(config);
+        ucc_lib_config_release(lib_config);
+    });
+}
+
+TEST(Flags, AHintOfALaterApiIsIgnoredAndContiguousBlocksNeedNoDisplacements)
+{
+    Job(2).run([](Rank &rank) {
+        int32_t         src[] = {10 * static_cast<int32_t>(rank.id), 11}, dst[3] = {};
+        uint32_t        counts[] = {1, 2};
+        ucc_coll_args_t args     = {UCC_COLL_ARGS_FIELD_FLAGS, UCC_COLL_TYPE_ALLGATHERV};
+        args.flags               = UCC_BIT(27) | UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER;
+        args.src.info            = {src, counts[rank.id], UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
+        args.dst.info_v = {dst, reinterpret_cast<ucc_count_t *>(counts), nullptr, UCC_DT_INT32,
+                           UCC_MEMORY_TYPE_HOST};
+        EXPECT_OK(rank.call(rank.world, args));
+        EXPECT_EQ((std::vector<int32_t>{0, 10, 11}), std::vector<int32_t>(dst, dst + 3));
     });
 }

@@ -282,17 +282,18 @@ static ucc_status_t stream_meet(shm_team_t *team, const tutti_call_t *call)
         source->bytes      = call->reduction.run
                                  ? stream->take_bytes
                                  : tutti_block_bytes(&call->dst, shm_block(&call->dst, rank));
+        if (call->type & SHM_PRIVATE) {
+            const size_t sent =
+                stream->rings > 1 ? ((const size_t *)source->window)[team->rank] : slot->bytes;
+            if (sent > source->bytes || (sent < source->bytes && !call->dst_is_room))
+                return tutti_fail(
+                    UCC_ERR_INVALID_PARAM,
+                    "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu",
+                    team->rank, source->bytes, rank, sent);
+            source->bytes = sent;
+            source->window += stream_table_bytes(stream, call);
+        }
         stream->take_bytes = MAX(stream->take_bytes, source->bytes);
-        if (!(call->type & SHM_PRIVATE))
-            continue;
-        const size_t sent =
-            stream->rings > 1 ? ((const size_t *)source->window)[team->rank] : slot->bytes;
-        if (sent != source->bytes)
-            return tutti_fail(
-                UCC_ERR_INVALID_PARAM,
-                "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu",
-                team->rank, source->bytes, rank, sent);
-        source->window += stream_table_bytes(stream, call);
     }
     stream->met = true;
     if (stream->end_source - stream->first_source == team->size)
