@@ -46,6 +46,8 @@ libucc_sources += \
 	src/core/fault/detector.h \
 	src/core/fault/jam.c \
 	src/core/fault/jam.h \
+	src/core/fault/outage.c \
+	src/core/fault/outage.h \
 	src/core/fault/watchdog.c \
 	src/core/fault/watchdog.h \
 	src/core/lib.c \

@@ -4,6 +4,7 @@
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
 #include "core/fault/control.h"
+#include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/open_mpi.h"
 #include "core/team/team.h"
@@ -39,6 +40,8 @@ static void contexts_disown(void)
 {
     ucc_context_h context;
     LIST_FOREACH (context, &contexts, entry) {
+        if (!context->forked)
+            tutti_outage_disown(context);
         context->forked = true;
         tutti_fdpass_disown(&context->fdpass);
         tutti_keepalives_disown(&context->keepalives);
@@ -216,10 +219,11 @@ static void context_free(ucc_context_h context)
     tutti_detector_probe(context, 0); /* Nobody waits for a peer that has left already. */
     tutti_control_goodbye(context);
     tutti_proc_t *proc;
-    SLIST_FOREACH(proc, &context->local, entry)
-    tutti_proc_release(proc);
-    SLIST_FOREACH(proc, &context->remote, entry)
-    tutti_proc_release(proc);
+    SLIST_FOREACH (proc, &context->local, entry)
+        tutti_proc_release(proc);
+    SLIST_FOREACH (proc, &context->remote, entry)
+        tutti_proc_release(proc);
+    tutti_outage_linger(context);
     for (unsigned i = 0; i < context->n_transports; i++) {
         const tutti_transport_t *transport = &context->transports[i];
         if (!transport->reason && transport->attr.mask && transport->tl->context_destroy)

@@ -27,12 +27,18 @@ typedef struct tutti_transport {
     uint64_t                 served; /* Calls. */
 } tutti_transport_t;
 
+/* A team's creation that has failed. */
+typedef struct tutti_failed_setup {
+    uint64_t     attempt;
+    tutti_loss_t loss; /* If that was the cause. */
+} tutti_failed_setup_t;
+
 /* The context's segment starts with this. */
 typedef struct tutti_segment_head {
     bool said_goodbye;
-    bool found_dead; /* Set by a peer. A TL may see a death before the liveness socket goes out. */
-    bool jammed;     /* See jam.h. */
-    uint64_t     failed_setups[TUTTI_FAILED_SETUPS]; /* A copy, for peers that we cannot answer. */
+    bool jammed; /* See jam.h. */
+    tutti_failed_setup_t
+                 failed_setups[TUTTI_FAILED_SETUPS]; /* A copy, for peers that we cannot answer. */
     tutti_pool_t pool;
 } tutti_segment_head_t;
 
@@ -78,12 +84,12 @@ struct ucc_context {
 
     TAILQ_HEAD(, ucc_team) teams;
     TAILQ_HEAD(, ucc_team) retiring; /* Destroyed, but a TL or a message still needs them. */
-    uint64_t n_teams_made;
-    uint64_t failed_setups[TUTTI_FAILED_SETUPS]; /* Their keys, in a ring. */
-    uint64_t n_failed_setups;
-    void    *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
-    uint32_t next_channel;
-    bool     channels_wrapped;
+    uint64_t             n_teams_made;
+    tutti_failed_setup_t failed_setups[TUTTI_FAILED_SETUPS]; /* A ring. */
+    uint64_t             n_failed_setups;
+    void                *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
+    uint32_t             next_channel;
+    bool                 channels_wrapped;
 
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
 
@@ -92,11 +98,12 @@ struct ucc_context {
     uint64_t              refused;
     uint64_t              calls_at_tick;
     double                probe_at;
-    double   pinged_at, pinging_since; /* Neighbours that have no keepalive connection. */
-    bool     saw_tags;                 /* Peers learn of tagged calls only by asking. */
-    bool     losses;      /* Some peer is lost, and the watchdog has not dealt with it. */
-    bool     local_death; /* A process on our machine has died. */
-    unsigned suspicions;  /* The checks for a jam that are due: one may have begun too early. */
+    double                links_check_at;
+    bool                  withdrawn; /* It has let its local peers take it for dead. */
+    bool                  saw_tags;  /* Peers learn of tagged calls only by asking. */
+    bool                  losses; /* Some peer is lost, and the watchdog has not dealt with it. */
+    bool                  local_death; /* A process on our machine has died. */
+    unsigned suspicions; /* The checks for a jam that are due: one may have begun too early. */
 };
 
 static inline void tutti_context_lock(ucc_context_h context)

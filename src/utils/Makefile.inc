@@ -8,5 +8,7 @@ libucc_sources += \
 	src/utils/names.c \
 	src/utils/names.h \
 	src/utils/reductions.h \
+	src/utils/tcp.c \
+	src/utils/tcp.h \
 	src/utils/text.c \
 	src/utils/text.h

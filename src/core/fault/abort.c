@@ -76,7 +76,16 @@ static bool abort_drain(ucc_team_h team)
     }
 }
 
-/* UCX lets go of a message that its peer does not answer only when their connection is closed. */
+/* UCX lets go of a message that its peer does not answer only when their connection is closed.
+ * That may lose other teams' messages to a remote peer too, so we must give that peer up. */
+static void abort_close(tutti_proc_t *proc)
+{
+    if (proc->local)
+        tutti_proc_release(proc);
+    else
+        tutti_detector_drop(proc);
+}
+
 static void abort_cut_off(ucc_team_h team)
 {
     for (tutti_request_t *request = tutti_request_after(team, NULL); request;
@@ -84,7 +93,7 @@ static void abort_cut_off(ucc_team_h team)
         uint32_t ranks[TUTTI_MAX_AWAITED];
         for (uint32_t round = 0; round <= team->size / TUTTI_MAX_AWAITED; round++) {
             for (unsigned i = tutti_awaited_entangled(request, ranks); i-- > 0;)
-                tutti_proc_release(team->members[ranks[i]].proc);
+                abort_close(team->members[ranks[i]].proc);
         }
     }
 }

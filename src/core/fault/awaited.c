@@ -5,6 +5,9 @@
 #include "core/coll/run.h"
 #include "core/fault/control.h"
 
+/* Peers beyond these have their turn once these have answered. */
+#define AWAITED_MAX_VISITS 1024
+
 static tutti_awaited_rank_t *awaited_find(tutti_awaited_t *awaited, uint32_t rank)
 {
     for (unsigned i = 0; i < awaited->count; i++) {
@@ -108,6 +111,26 @@ unsigned tutti_awaited_ranks(const tutti_request_t *request, uint32_t ranks[TUTT
 unsigned tutti_awaited_entangled(const tutti_request_t *request, uint32_t ranks[TUTTI_MAX_AWAITED])
 {
     return awaited_list(request, ranks, awaited_in_messages);
+}
+
+static void awaited_visit_messages(const tutti_request_t *request, tutti_awaited_fn visit,
+                                   double since)
+{
+    uint32_t ranks[AWAITED_MAX_VISITS];
+    if (!request || !request->run)
+        return;
+    for (unsigned i = tutti_executor_awaited(request->run->executor, ranks, AWAITED_MAX_VISITS);
+         i-- > 0;)
+        visit(request->team->members[tutti_request_member(request, ranks[i])].proc, since);
+}
+
+void tutti_awaited_visit(const tutti_request_t *request, tutti_awaited_fn visit)
+{
+    for (unsigned i = 0; i < request->awaited.count && !request->failure; i++)
+        visit(request->team->members[request->awaited.list[i].rank].proc, request->since);
+    awaited_visit_messages(request, visit, request->since);
+    for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++)
+        awaited_visit_messages(tutti_hierarchy_part(request, which), visit, request->since);
 }
 
 const char *tutti_awaited_text(const tutti_request_t *request, char text[TUTTI_RANKS_TEXT])

@@ -10,6 +10,7 @@
 #define TUTTI_MAX_AWAITED 16
 #define TUTTI_RANKS_TEXT  (TUTTI_MAX_AWAITED * 12 + 8)
 
+struct tutti_proc;
 struct tutti_report;
 struct tutti_request;
 
@@ -37,6 +38,11 @@ unsigned tutti_awaited_ranks(const struct tutti_request *request,
 /* The same, of only those whose transport holds a message of the request. */
 unsigned tutti_awaited_entangled(const struct tutti_request *request,
                                  uint32_t                    ranks[TUTTI_MAX_AWAITED]);
+
+/* Visits every peer that a request which stands still waits for, or that holds its messages after
+ * it has failed, with the start of the wait. A peer may be visited twice. */
+typedef void (*tutti_awaited_fn)(struct tutti_proc *proc, double since);
+void tutti_awaited_visit(const struct tutti_request *request, tutti_awaited_fn visit);
 
 /* Writes, say, "rank 2 (host a, pid 7)": the straggler if one is known, or else the awaited. */
 const char *tutti_awaited_text(const struct tutti_request *request, char text[TUTTI_RANKS_TEXT]);

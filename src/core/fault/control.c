@@ -4,10 +4,12 @@
 
 #include "core/coll/hierarchy.h"
 #include "core/coll/sequence.h"
+#include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
 #include "core/wireup/tags.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* Limits what piles up for a peer that does not call progress. */
@@ -16,6 +18,8 @@
 #define CONTROL_DEPARTURES 16
 /* The longest that a context waits to hand its goodbyes to the transport. */
 #define CONTROL_GOODBYE_SECONDS 1.0
+/* What comes this soon after a connection's end was sent before it. */
+#define CONTROL_STALE_SECONDS 1.0
 
 typedef enum {
     CONTROL_ASK,
@@ -24,7 +28,9 @@ typedef enum {
     CONTROL_SETUP_FAILED,
     CONTROL_INVITE,
     CONTROL_RECALL,
-    CONTROL_NEWS, /* Only `dead` or `notice`. */
+    CONTROL_NEWS, /* Only `loss` or `notice`. */
+    CONTROL_PING,
+    CONTROL_GIVEN_UP,
     CONTROL_GOODBYE
 } control_kind_t;
 
@@ -35,11 +41,12 @@ typedef struct {
     uint64_t       subject; /* A call's number, a tag or a set-up's key. */
     uint64_t       mask;
     uint64_t       sequence; /* Of the call, or 0. */
-    uint64_t       dead;     /* A member of the team that the sender knows to be dead. */
+    tutti_loss_t   loss;     /* The team's, if it has lost a member. */
     tutti_notice_t notice;   /* The team's, if the sender has one. */
     union {
         tutti_report_t            report;
         tutti_keepalive_address_t address;
+        double                    waited; /* Seconds. */
     };
 } control_packet_t;
 
@@ -55,6 +62,7 @@ typedef struct tutti_control {
         uint64_t         team, done;
         tutti_recorder_t recorder;
         tutti_notice_t   notice;
+        tutti_loss_t     loss;
     } departures[CONTROL_DEPARTURES]; /* A ring. */
     unsigned n_departures;
     SLIST_HEAD(, control_message) unsent;
@@ -111,8 +119,8 @@ static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control
 {
     tutti_control_t   *control = to ? to->context->control : NULL;
     control_message_t *letter;
-    if (!transport || !to || to->fate != TUTTI_PROC_ALIVE || tutti_proc_leaves(to) ||
-        to == to->context->self ||
+    if (!transport || !to || (to->fate != TUTTI_PROC_ALIVE && packet.kind != CONTROL_GIVEN_UP) ||
+        tutti_proc_leaves(to) || to == to->context->self ||
         (transport->tl->reach == TUTTI_REACH_MACHINE && !to->segment.base) ||
         control->n_unsent >= CONTROL_MAX_UNSENT || !(letter = malloc(sizeof(*letter))))
         return;
@@ -151,15 +159,26 @@ void tutti_control_invite(ucc_team_h team, tutti_proc_t *to,
                  (control_packet_t){.kind = CONTROL_INVITE, .address = *address});
 }
 
-void tutti_control_ping(tutti_proc_t *to)
+bool tutti_control_ping(tutti_transport_t *transport, tutti_proc_t *to, double waited)
 {
     const control_message_t *letter;
-    SLIST_FOREACH(letter, &to->context->control->unsent, entry)
-    {
+    SLIST_FOREACH (letter, &to->context->control->unsent, entry) {
         if (letter->message.peer->id == to->id)
-            return;
+            return false;
     }
-    control_send(to->context->service, to, (control_packet_t){.kind = CONTROL_NEWS});
+    control_send(transport, to, (control_packet_t){.kind = CONTROL_PING, .waited = waited});
+    return true;
+}
+
+/* A peer that had no connection to us has not seen us close it, and would wait for ever. This is
+ * the one message that may open a new connection to it. */
+static void control_say_given_up(tutti_transport_t *transport, tutti_proc_t *to)
+{
+    if (!to->released || to->ended || tutti_now() < to->lost_at + CONTROL_STALE_SECONDS)
+        return;
+    to->released = false;
+    control_send(transport, to, (control_packet_t){.kind = CONTROL_GIVEN_UP});
+    to->released = true;
 }
 
 void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, uint64_t tag, uint64_t mask)
@@ -177,9 +196,12 @@ static void control_spread(ucc_team_h team, control_packet_t packet)
     }
 }
 
-void tutti_control_announce_death(ucc_team_h team, const tutti_proc_t *dead)
+void tutti_control_spread_loss(ucc_team_h team)
 {
-    control_spread(team, (control_packet_t){.kind = CONTROL_NEWS, .dead = dead->id});
+    control_spread(team, (control_packet_t){.kind    = CONTROL_NEWS,
+                                            .team    = team->id,
+                                            .subject = team->setup ? team->setup->attempt : 0,
+                                            .loss    = team->loss});
 }
 
 void tutti_control_spread_notice(ucc_team_h team)
@@ -201,8 +223,7 @@ void tutti_control_goodbye(ucc_context_h context)
     if (!control)
         return;
     /* Local peers read our segment instead. */
-    SLIST_FOREACH(proc, &context->remote, entry)
-    {
+    SLIST_FOREACH (proc, &context->remote, entry) {
         if (proc->watched)
             control_send(context->service, proc, (control_packet_t){.kind = CONTROL_GOODBYE});
     }
@@ -239,6 +260,7 @@ void tutti_control_depart(ucc_team_h team)
     control->departures[place].done     = team->seq;
     control->departures[place].recorder = *team->recorder;
     control->departures[place].notice   = team->own_notice;
+    control->departures[place].loss     = team->loss;
 }
 
 static void control_answer_departed(const tutti_control_t *control, control_packet_t *packet)
@@ -248,6 +270,7 @@ static void control_answer_departed(const tutti_control_t *control, control_pack
         if (control->departures[i].team != packet->team)
             continue;
         packet->notice = control->departures[i].notice;
+        packet->loss   = control->departures[i].loss;
         if (packet->sequence)
             return;
         packet->report.record =
@@ -269,8 +292,16 @@ static void control_answer(ucc_team_h team, control_packet_t *packet)
     if (running)
         packet->report.straggler = tutti_awaited_worst(running);
     packet->notice = team->own_notice;
-    if (team->dead_rank != TUTTI_NO_RANK)
-        packet->dead = team->members[team->dead_rank].proc->id;
+    packet->loss   = team->loss;
+}
+
+static void control_answer_setup(tutti_transport_t *transport, tutti_proc_t *to, uint64_t attempt)
+{
+    const tutti_failed_setup_t *failure = tutti_setup_failure(to->context->self, attempt);
+    if (failure)
+        control_send(transport, to,
+                     (control_packet_t){
+                         .kind = CONTROL_SETUP_FAILED, .subject = attempt, .loss = failure->loss});
 }
 
 static void control_serve(ucc_context_h context, tutti_transport_t *transport,
@@ -278,11 +309,14 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
 {
     tutti_proc_t *from = tutti_proc_find(context, packet.from);
     ucc_team_h    team = packet.team ? control_team(context, packet.team) : NULL;
-    tutti_proc_t *dead = packet.dead ? tutti_proc_find(context, packet.dead) : NULL;
     if (!from)
         return;
-    if (dead)
-        tutti_detector_death(dead);
+    if (packet.kind == CONTROL_PING)
+        control_say_given_up(transport, from);
+    if (from->fate >= TUTTI_PROC_UNREACHABLE) /* It knows nothing of what has happened since. */
+        return;
+    if (team)
+        tutti_detector_hear(team, &packet.loss);
     if (team && packet.notice.by)
         tutti_abort_hear(team, &packet.notice);
     switch (packet.kind) {
@@ -301,21 +335,27 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
                                   packet.rank, packet.subject, &packet.report);
         break;
     case CONTROL_ASK_SETUP:
-        packet.kind = CONTROL_SETUP_FAILED;
-        if (tutti_setup_has_failed(context->self, packet.subject))
-            control_send(transport, from, packet);
+        control_answer_setup(transport, from, packet.subject);
         break;
     case CONTROL_SETUP_FAILED:
-        tutti_setup_refused(from, packet.subject);
+        tutti_setup_refused(from, packet.subject, &packet.loss);
         break;
     case CONTROL_INVITE:
-        tutti_keepalives_tie(&context->keepalives, from, &packet.address,
-                             context->settings->link_timeout);
+        if (!isinf(context->settings->link_timeout))
+            tutti_keepalives_connect(&context->keepalives, from, &packet.address);
         break;
     case CONTROL_RECALL:
         tutti_context_discard(context, packet.subject, packet.mask);
         break;
     case CONTROL_NEWS:
+        if (packet.subject) /* A team that is being made may have no id yet. */
+            tutti_setup_refused(from, packet.subject, &packet.loss);
+        break;
+    case CONTROL_PING:
+        tutti_outage_awaits_us(from, packet.waited);
+        break;
+    case CONTROL_GIVEN_UP:
+        tutti_detector_lose(from);
         break;
     case CONTROL_GOODBYE:
         from->said_goodbye = true;

@@ -37,18 +37,19 @@ void tutti_control_ask(const struct tutti_request *request, uint32_t rank);
 /* Asks whether the team's creation has failed there. If so, tutti_setup_refused is called. */
 void tutti_control_ask_setup(ucc_team_h team, tutti_proc_t *to);
 
-/* Invites a remote member to tie a keepalive connection to us. */
+/* Invites a remote member to make a keepalive connection to us. */
 void tutti_control_invite(ucc_team_h team, tutti_proc_t *to,
                           const tutti_keepalive_address_t *address);
 
-/* Sends an empty message, unless an earlier one to it has yet to leave. */
-void tutti_control_ping(tutti_proc_t *to);
+/* Tells a peer how long we have waited for it, which gives its machine something to acknowledge.
+ * Returns false, and sends nothing, if an earlier message to it has yet to leave. */
+bool tutti_control_ping(tutti_transport_t *transport, tutti_proc_t *to, double waited);
 
 /* Asks a member to drop the messages that fit. */
 void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, uint64_t tag, uint64_t mask);
 
-/* Tells log2(size) members on either side of a death. Each passes it on, so all hear of it. */
-void tutti_control_announce_death(ucc_team_h team, const tutti_proc_t *dead);
+/* Tells log2(size) members on either side of the team's loss. Each passes it on, so all hear. */
+void tutti_control_spread_loss(ucc_team_h team);
 
 /* The same for the team's notice of an abort. */
 void tutti_control_spread_notice(ucc_team_h team);

@@ -1,52 +1,86 @@
-/* Finds peers that are gone, and fails the teams that needed them. */
+/* Finds peers that are lost, and fails the teams that needed them.
+ *
+ * A peer's fate changes only by what we see ourselves, and it is dead only if we have seen its end:
+ * a socket of its own refuses us. Only then may others reuse the memory that it was reading. What
+ * another rank tells us is about one team, and fails only that. */
 #include "core/fault/jam.h"
+#include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
 
 #include <math.h>
+#include <string.h>
+#include <unistd.h>
 
 #define DETECTOR_PROBE_SECONDS 0.1
-#define DETECTOR_PING_SECONDS  0.5
-/* For a remote peer's last messages, its goodbye among them, to arrive after its link has closed.
+/* For a remote peer's last messages, such as its goodbye, to arrive once its connection has ended.
  */
 #define DETECTOR_GRACE_SECONDS 0.5
+/* A dying process loses its memory before its sockets, so a transport may see its end first. */
+#define DETECTOR_DYING_SECONDS 0.25
 
-static void detector_note(tutti_proc_t *proc)
+/* ---- Teams ---- */
+
+static uint32_t detector_rank(ucc_team_h team, uint64_t id)
 {
-    if (proc->fate != TUTTI_PROC_ALIVE)
-        return;
-    proc->fate            = TUTTI_PROC_GONE;
-    proc->lost_at         = tutti_now();
-    proc->context->losses = true;
-    if (proc->local && !tutti_proc_leaves(proc)) {
-        proc->context->local_death = true;
-        proc->context->suspicions  = MIN(proc->context->suspicions + 1, 2);
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        if (team->members[rank].proc && team->members[rank].proc->id == id)
+            return rank;
     }
-    for (unsigned i = 0; i < proc->context->n_transports; i++)
-        proc->views[i].peer.lost = true;
+    return TUTTI_NO_RANK;
 }
 
-void tutti_peer_lost(tutti_peer_t *peer, const char *cause)
+/* Keeps a team's first loss, and passes it on. On one machine, each member sees a death itself. */
+static void detector_record(ucc_team_h team, uint32_t rank, const tutti_loss_t *loss)
 {
-    tutti_proc_t *proc = TUTTI_OWNER(peer, tutti_view_t, peer)->proc;
-    tutti_log(TUTTI_LOG_DEBUG, "pid %d on %s is out of reach: %s", proc->address->pid,
-              proc->address->host, cause);
-    detector_note(proc);
+    char reason[TUTTI_ABORT_REASON_BYTES];
+    if (team->dead_rank != TUTTI_NO_RANK)
+        return;
+    team->dead_rank       = rank;
+    team->loss            = *loss;
+    team->context->losses = true;
+    if (team->inner || team->destroyed)
+        return;
+    if (!team->pulses) {
+        tutti_control_spread_loss(team);
+    } else if (loss->cause == TUTTI_LOSS_UNREACHABLE) {
+        snprintf(reason, sizeof(reason), "rank %u cannot reach rank %u over %s",
+                 detector_rank(team, loss->witness), rank, loss->path);
+        tutti_abort_announce(team, reason);
+    }
 }
 
-void tutti_detector_watch(ucc_team_h team, uint32_t rank)
+static tutti_loss_cause_t detector_cause(const tutti_proc_t *proc)
 {
-    tutti_proc_t *proc = team->members[rank].proc;
-    if (!proc->watched && !proc->local && !isinf(team->context->settings->link_timeout))
-        tutti_control_invite(team, proc, tutti_keepalives_listen(&team->context->keepalives));
-    proc->watched = true;
+    if (proc->said_goodbye)
+        return TUTTI_LOSS_LEFT;
+    if (proc->fate == TUTTI_PROC_UNREACHABLE)
+        return TUTTI_LOSS_UNREACHABLE;
+    return (proc->local ? proc->segment.base != NULL : proc->watched) ? TUTTI_LOSS_DIED
+                                                                      : TUTTI_LOSS_DIED_OR_LEFT;
 }
 
-/* Whether a peer has been out of reach for so long that nothing more can come from it. */
-static bool detector_final(const tutti_proc_t *proc, double now)
+/* Acts on a peer that we have given up, if it is a member. */
+static void detector_visit(ucc_team_h team, const tutti_proc_t *proc)
 {
-    return proc->fate != TUTTI_PROC_ALIVE &&
-           now > proc->lost_at + (proc->local ? DETECTOR_PROBE_SECONDS : DETECTOR_GRACE_SECONDS);
+    const uint32_t rank = detector_rank(team, proc->id);
+    tutti_loss_t   loss = {proc->id, team->context->id, detector_cause(proc), "its transport"};
+    if (rank == TUTTI_NO_RANK)
+        return;
+    if (team->pulses && proc->fate == TUTTI_PROC_DEAD) /* It holds no shared memory any more. */
+        TUTTI_RELEASE(team->pulses[rank].ended, UINT64_MAX);
+    if (proc->outage.link.path[0])
+        memcpy(loss.path, proc->outage.link.path, sizeof(loss.path));
+    detector_record(team, rank, &loss);
+}
+
+void tutti_detector_find(ucc_team_h team)
+{
+    for (uint32_t rank = 0; rank < team->size && team->dead_rank == TUTTI_NO_RANK; rank++) {
+        const tutti_proc_t *proc = team->members[rank].proc;
+        if (proc && proc->fate >= TUTTI_PROC_UNREACHABLE)
+            detector_visit(team, proc);
+    }
 }
 
 void tutti_detector_apply(ucc_team_h team)
@@ -56,7 +90,7 @@ void tutti_detector_apply(ucc_team_h team)
     /* A call that the member finished before it died can still end well. */
     const tutti_request_t *first = TAILQ_FIRST(&team->ordered);
     const uint64_t         next  = first ? first->call.seq : team->seq + 1;
-    if (team->pulses && TAILQ_EMPTY(&team->tagged) &&
+    if (team->pulses && TAILQ_EMPTY(&team->tagged) && team->loss.cause != TUTTI_LOSS_UNREACHABLE &&
         (TUTTI_ACQUIRE(team->pulses[team->dead_rank].done) >= next ||
          (team->status == UCC_INPROGRESS && team->setup->since == 0)))
         return;
@@ -69,72 +103,85 @@ void tutti_detector_apply(ucc_team_h team)
 
 ucc_status_t tutti_detector_report(ucc_team_h team)
 {
-    const tutti_proc_t *dead = team->members[team->dead_rank].proc;
+    static const char *const ends[] = {[TUTTI_LOSS_DIED]         = "has died",
+                                       [TUTTI_LOSS_DIED_OR_LEFT] = "has died or left",
+                                       [TUTTI_LOSS_LEFT]         = "has destroyed its context"};
+    const tutti_address_t   *lost   = tutti_team_address(team, team->dead_rank);
+    const char              *result = team->setup ? "cannot be made" : "has failed";
+
     if (team->inner)
         return UCC_ERR_IO_ERROR;
-    tutti_fail(UCC_ERR_IO_ERROR, "rank %u of a team of %u (host %s, pid %d) %s, so the team %s",
-               team->dead_rank, team->size, dead->address->host, dead->address->pid,
-               dead->said_goodbye   ? "has destroyed its context"
-               : !dead->local       ? "has died or is out of reach"
-               : dead->segment.base ? "has died"
-                                    : "has died or left",
-               team->setup ? "cannot be made" : "has failed");
+    if (team->loss.cause == TUTTI_LOSS_UNREACHABLE) {
+        const uint32_t witness = detector_rank(team, team->loss.witness);
+        tutti_fail(UCC_ERR_IO_ERROR,
+                   "rank %u (host %s) cannot reach rank %u of a team of %u (host %s, pid %d) over "
+                   "%s, so the team %s",
+                   witness, tutti_team_address(team, witness)->host, team->dead_rank, team->size,
+                   lost->host, lost->pid, team->loss.path, result);
+    } else {
+        tutti_fail(UCC_ERR_IO_ERROR, "rank %u of a team of %u (host %s, pid %d) %s, so the team %s",
+                   team->dead_rank, team->size, lost->host, lost->pid, ends[team->loss.cause],
+                   result);
+    }
     tutti_recorder_log(team->recorder, team->rank, team->seq);
     return UCC_ERR_IO_ERROR;
 }
 
-static void detector_visit(ucc_team_h team, const tutti_proc_t *dead)
+ucc_status_t tutti_detector_explain(ucc_team_h team)
 {
-    for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (team->members[rank].proc != dead)
-            continue;
-        if (team->pulses) /* Nobody must wait for it to let go of shared memory. */
-            TUTTI_RELEASE(team->pulses[rank].ended, UINT64_MAX);
-        else if (team->dead_rank == TUTTI_NO_RANK)
-            tutti_control_announce_death(team, dead);
-        if (team->dead_rank == TUTTI_NO_RANK)
-            team->dead_rank = rank;
-    }
+    if (team->aborted || (!team->inner && tutti_abort_notice(team)))
+        return tutti_abort_report(team);
+    return team->dead_rank == TUTTI_NO_RANK ? UCC_OK : tutti_detector_report(team);
 }
 
-void tutti_detector_find(ucc_team_h team)
+/* ---- Peers ---- */
+
+/* Transports may take back what a lost peer holds. A local one could still use that through shared
+ * memory, so it is lost to all of them only once it has ended. */
+static void detector_note_gone(tutti_proc_t *proc)
 {
-    for (uint32_t rank = 0; rank < team->size && team->dead_rank == TUTTI_NO_RANK; rank++) {
-        const tutti_proc_t *proc = team->members[rank].proc;
-        if (proc && proc->fate == TUTTI_PROC_DEAD)
-            detector_visit(team, proc);
+    if (proc->fate == TUTTI_PROC_ALIVE) {
+        proc->fate    = TUTTI_PROC_GONE;
+        proc->lost_at = tutti_now();
     }
+    proc->context->losses = true;
+    for (unsigned i = 0; i < proc->context->n_transports && (proc->ended || !proc->local); i++)
+        proc->views[i].peer.lost = true;
 }
 
-void tutti_detector_death(tutti_proc_t *proc)
+/* Gives the peer up for good, and marks its teams. */
+static void detector_declare(tutti_proc_t *proc)
+{
+    ucc_team_h team;
+    detector_note_gone(proc);
+    proc->fate = proc->ended ? TUTTI_PROC_DEAD : TUTTI_PROC_UNREACHABLE;
+    TAILQ_FOREACH (team, &proc->context->retiring, entry)
+        detector_visit(team, proc);
+    TAILQ_FOREACH (team, &proc->context->teams, entry)
+        detector_visit(team, proc);
+}
+
+/* Without a local peer's segment, we cannot tell whether it has left in good order. */
+static bool detector_owes_goodbye(tutti_proc_t *proc)
+{
+    return (proc->local ? proc->segment.base != NULL : proc->watched) && !tutti_proc_leaves(proc);
+}
+
+static void detector_note_end(tutti_proc_t *proc)
 {
     ucc_context_h context = proc->context;
-    ucc_team_h    team;
-    if (proc->fate == TUTTI_PROC_DEAD || proc == context->self)
+    if (proc->ended)
         return;
-    detector_note(proc);
-    proc->fate      = TUTTI_PROC_DEAD;
-    context->losses = true;
-    if (proc->segment.base)
-        TUTTI_RELEASE(((tutti_segment_head_t *)proc->segment.base)->found_dead, true);
-    TAILQ_FOREACH (team, &context->retiring, entry)
-        detector_visit(team, proc);
-    TAILQ_FOREACH (team, &context->teams, entry)
-        detector_visit(team, proc);
-}
-
-/* Of a local peer that is gone. Without its segment we cannot tell how it ended. */
-static void detector_judge_local(tutti_proc_t *proc)
-{
-    if (proc->segment.base && !tutti_proc_leaves(proc))
-        tutti_detector_death(proc);
-}
-
-static bool detector_alive(const tutti_proc_t *proc)
-{
-    const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;
-    return !(head && TUTTI_ACQUIRE(head->found_dead)) &&
-           tutti_fdpass_alive(&proc->context->fdpass, proc->id);
+    proc->ended = true;
+    detector_note_gone(proc);
+    if (proc->local && !tutti_proc_leaves(proc)) {
+        context->local_death = true;
+        context->suspicions  = MIN(context->suspicions + 1, 2);
+    }
+    if (proc->local && proc->released) /* Now the transports can take back the rest. */
+        tutti_proc_release(proc);
+    if (proc->fate == TUTTI_PROC_UNREACHABLE || (proc->local && detector_owes_goodbye(proc)))
+        detector_declare(proc);
 }
 
 bool tutti_peer_alive(const tutti_peer_t *peer)
@@ -143,47 +190,102 @@ bool tutti_peer_alive(const tutti_peer_t *peer)
     return tutti_fdpass_alive(&proc->context->fdpass, proc->id);
 }
 
-/* A neighbour without a keepalive connection gets empty messages, which its kernel must
- * acknowledge. */
-static void detector_ping(ucc_context_h context, double now)
+void tutti_peer_lost(tutti_peer_t *peer, const char *cause)
 {
-    const double  timeout = MAX(context->settings->link_timeout, 2);
-    tutti_proc_t *proc;
+    tutti_proc_t *proc = TUTTI_OWNER(peer, tutti_view_t, peer)->proc;
+    tutti_log(TUTTI_LOG_DEBUG, "the connection to pid %d on %s has ended: %s", proc->address->pid,
+              proc->address->host, cause);
+    peer->lost = true;
+    detector_note_gone(proc);
+}
 
-    if (now >
-        context->pinged_at + timeout / 2) /* We have not been polled, so that silence is ours. */
-        context->pinging_since = now;
-    context->pinged_at = now;
-    SLIST_FOREACH(proc, &context->remote, entry)
-    {
-        if (!proc->watched || proc->fate != TUTTI_PROC_ALIVE ||
-            !tutti_keepalives_missing(&context->keepalives, proc))
-            continue;
-        tutti_control_ping(proc);
-        if (now > context->pinging_since + timeout &&
-            tutti_keepalives_silent(&context->keepalives, proc, timeout))
-            detector_note(proc);
+/* Finds out whether a peer has ended. For one that has not, that takes a quarter of a second. */
+static void detector_verify(tutti_proc_t *proc)
+{
+    const double end   = tutti_now() + DETECTOR_DYING_SECONDS;
+    bool         ended = proc->ended || tutti_proc_leaves(proc);
+
+    if (!ended && !proc->local)
+        ended = tutti_outage_verify(proc);
+    while (!ended && proc->local && tutti_now() < end) {
+        if (!(ended = !tutti_fdpass_alive(&proc->context->fdpass, proc->id)))
+            usleep(100);
     }
+    if (ended)
+        detector_note_end(proc);
+}
+
+void tutti_detector_lose(tutti_proc_t *proc)
+{
+    if (proc->fate < TUTTI_PROC_UNREACHABLE)
+        detector_verify(proc);
+    if (proc->fate < TUTTI_PROC_UNREACHABLE)
+        detector_declare(proc);
+}
+
+void tutti_detector_drop(tutti_proc_t *proc)
+{
+    detector_declare(proc);
+    proc->released = true;
+    tutti_proc_release(proc);
+}
+
+void tutti_detector_hear(ucc_team_h team, const tutti_loss_t *news)
+{
+    tutti_loss_t loss = *news;
+    if (loss.cause == TUTTI_LOSS_NONE || loss.cause > TUTTI_LOSS_UNREACHABLE ||
+        team->dead_rank != TUTTI_NO_RANK)
+        return;
+    const uint32_t rank = detector_rank(team, loss.lost);
+    if (rank == TUTTI_NO_RANK || detector_rank(team, loss.witness) == TUTTI_NO_RANK)
+        return;
+
+    tutti_proc_t *proc               = team->members[rank].proc;
+    loss.path[sizeof(loss.path) - 1] = 0;
+    if (proc->local && loss.cause != TUTTI_LOSS_UNREACHABLE) { /* We can see for ourselves. */
+        if (proc != team->context->self)
+            detector_verify(proc);
+        if (!proc->ended)
+            loss.cause = TUTTI_LOSS_UNREACHABLE;
+    }
+    detector_record(team, rank, &loss);
+}
+
+void tutti_detector_watch(ucc_team_h team, uint32_t rank)
+{
+    tutti_proc_t *proc = team->members[rank].proc;
+    if (!proc->watched && !proc->local && !isinf(team->context->settings->link_timeout))
+        tutti_control_invite(team, proc, tutti_keepalives_listen(&team->context->keepalives));
+    proc->watched = true;
 }
 
 void tutti_detector_probe(ucc_context_h context, double now)
 {
-    tutti_proc_t *proc;
+    tutti_keepalive_t *keepalive;
+    tutti_proc_t      *proc;
+
     if (now != 0 && now < context->probe_at)
         return;
     context->probe_at = now + DETECTOR_PROBE_SECONDS;
-    while ((proc = tutti_keepalives_poll(&context->keepalives)))
-        detector_note(proc);
-    if (now > context->pinged_at + DETECTOR_PING_SECONDS)
-        detector_ping(context, now);
-    SLIST_FOREACH(proc, &context->local, entry)
-    {
-        tutti_jam_notice(proc);
-        if (proc == context->self || proc->fate != TUTTI_PROC_ALIVE || detector_alive(proc))
-            continue;
-        detector_note(proc);
-        detector_judge_local(proc);
+    SLIST_FOREACH (keepalive, &context->keepalives.neighbours, entry) {
+        if (tutti_keepalive_poll(keepalive, tutti_now()))
+            detector_note_end(keepalive->proc);
     }
+    SLIST_FOREACH (proc, &context->local, entry) {
+        tutti_jam_notice(proc);
+        if (proc != context->self && !proc->ended &&
+            !tutti_fdpass_alive(&context->fdpass, proc->id))
+            detector_note_end(proc);
+    }
+    if (now != 0)
+        tutti_outage_check(context, now);
+}
+
+/* Whether a peer's connection has ended so long ago that nothing more can come from it. */
+static bool detector_final(const tutti_proc_t *proc, double now)
+{
+    return proc->fate != TUTTI_PROC_ALIVE &&
+           now > proc->lost_at + (proc->local ? DETECTOR_PROBE_SECONDS : DETECTOR_GRACE_SECONDS);
 }
 
 static void detector_settle_list(tutti_proc_t *proc, double now)
@@ -191,15 +293,12 @@ static void detector_settle_list(tutti_proc_t *proc, double now)
     for (; proc; proc = SLIST_NEXT(proc, entry)) {
         if (proc->fate == TUTTI_PROC_ALIVE || proc->released)
             continue;
-        if (proc->local) /* A TL may have found it gone before the probe. */
-            detector_judge_local(proc);
+        if (detector_owes_goodbye(proc) && (proc->local || detector_final(proc, now)))
+            tutti_detector_lose(proc);
         if (proc->fate == TUTTI_PROC_GONE && !detector_final(proc, now)) {
             proc->context->losses = true;
             continue;
         }
-        /* Only a neighbour is owed a goodbye. */
-        if (proc->watched && !proc->local && !proc->said_goodbye)
-            tutti_detector_death(proc);
         proc->released = true;
         tutti_proc_release(proc);
     }
@@ -220,8 +319,8 @@ void tutti_detector_settle(ucc_context_h context, double now)
 
 void tutti_detector_give_up(ucc_team_h team, tutti_proc_t *proc, double now)
 {
-    if (proc && detector_final(proc, now)) {
-        tutti_detector_death(proc);
+    if (proc && detector_final(proc, now) && team->dead_rank == TUTTI_NO_RANK) {
+        tutti_detector_lose(proc);
         tutti_detector_find(team);
     }
 }
@@ -234,11 +333,4 @@ void tutti_detector_suspect(ucc_team_h team)
         if (proc && proc->fate != TUTTI_PROC_ALIVE && !tutti_proc_leaves(proc))
             tutti_detector_give_up(team, proc, INFINITY);
     }
-}
-
-ucc_status_t tutti_detector_explain(ucc_team_h team)
-{
-    if (team->aborted || (!team->inner && tutti_abort_notice(team)))
-        return tutti_abort_report(team);
-    return team->dead_rank == TUTTI_NO_RANK ? UCC_OK : tutti_detector_report(team);
 }

@@ -71,8 +71,8 @@ static void jam_declare(ucc_context_h context)
         else
             tutti_abort_begin(team, JAM_CAUSE);
     }
-    SLIST_FOREACH(proc, &context->local, entry)
-    jam_divert(proc);
+    SLIST_FOREACH (proc, &context->local, entry)
+        jam_divert(proc);
 }
 
 void tutti_jam_check(ucc_context_h context)

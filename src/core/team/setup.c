@@ -187,8 +187,9 @@ static ucc_status_t setup_queue(ucc_team_h team)
             other->setup->step > TUTTI_SETUP_QUEUE && other->setup->key == setup->key)
             return UCC_INPROGRESS;
     }
-    if (tutti_setup_attempt(team) != UCC_OK)
-        return UCC_ERR_NO_MEMORY;
+    const ucc_status_t status = tutti_setup_attempt(team);
+    if (status != UCC_OK)
+        return status;
     setup->mine = (tutti_setup_record_t){.value = tutti_hash(context->id, ++context->n_teams_made),
                                          .segment_ok = team->one_machine && team->size > 1};
     setup->segment_bytes = setup_lay_out(team);

@@ -57,7 +57,7 @@ void tutti_setup_fail(ucc_team_h team, ucc_status_t status);
 void tutti_setup_explain(ucc_team_h team, ucc_status_t status);
 
 /* A member says that the creation `attempt` has failed there. */
-void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt);
+void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tutti_loss_t *loss);
 
 /* Looks why the creation stands still, and ends it if it cannot end by itself. */
 void tutti_setup_watch(ucc_team_h team, double now);
@@ -67,8 +67,9 @@ void tutti_setup_watch(ucc_team_h team, double now);
 ucc_status_t tutti_setup_attempt(ucc_team_h team);
 /* A creation under `key` has failed here before it could start. Members that ask are told so. */
 void tutti_setup_note_failure(ucc_context_h context, uint64_t key);
-/* It can tell for ourselves, and for a peer whose segment is mapped. */
-bool tutti_setup_has_failed(const tutti_proc_t *proc, uint64_t attempt);
+/* NULL unless it has failed there. It can tell for ourselves, and for a peer whose segment is
+ * mapped. */
+const tutti_failed_setup_t *tutti_setup_failure(const tutti_proc_t *proc, uint64_t attempt);
 /* Gives a local member of such a creation our segment, where it reads of the failure. */
 void tutti_setup_excuse(tutti_proc_t *member);
 

@@ -7,21 +7,22 @@
 #include <search.h>
 #include <stdlib.h>
 
-static bool setup_among(const uint64_t failures[TUTTI_FAILED_SETUPS], uint64_t attempt)
+static const tutti_failed_setup_t *setup_among(const tutti_failed_setup_t *failures,
+                                               uint64_t                    attempt)
 {
     for (unsigned i = 0; i < TUTTI_FAILED_SETUPS && attempt; i++) {
-        if (TUTTI_ACQUIRE(failures[i]) == attempt) /* Partner: setup_note. */
-            return true;
+        if (TUTTI_ACQUIRE(failures[i].attempt) == attempt) /* Partner: setup_note. */
+            return &failures[i];
     }
-    return false;
+    return NULL;
 }
 
-bool tutti_setup_has_failed(const tutti_proc_t *proc, uint64_t attempt)
+const tutti_failed_setup_t *tutti_setup_failure(const tutti_proc_t *proc, uint64_t attempt)
 {
     const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;
     if (proc == proc->context->self)
         return setup_among(proc->context->failed_setups, attempt);
-    return head && setup_among(head->failed_setups, attempt);
+    return head ? setup_among(head->failed_setups, attempt) : NULL;
 }
 
 /* The next attempt under a key that may come again. */
@@ -51,6 +52,9 @@ ucc_status_t tutti_setup_attempt(ucc_team_h team)
     setup_count_t *count = setup_count(team->context, setup->key);
 
     setup->attempt = setup_next_attempt(team->context, setup->key);
+    if (team->context->withdrawn && team->size > 1)
+        return tutti_fail(UCC_ERR_NO_RESOURCE,
+                          "a team cannot be made, since this context has given up its teams");
     if (!setup->recurs)
         return UCC_OK;
     if (!count && (count = malloc(sizeof(*count)))) {
@@ -66,32 +70,54 @@ ucc_status_t tutti_setup_attempt(ucc_team_h team)
     return UCC_OK;
 }
 
-static void setup_note(ucc_context_h context, uint64_t attempt)
+static void setup_note(ucc_context_h context, uint64_t attempt, const tutti_loss_t *loss)
 {
     const unsigned        place = context->n_failed_setups++ % TUTTI_FAILED_SETUPS;
     tutti_segment_head_t *head  = (tutti_segment_head_t *)context->segment.base;
 
-    context->failed_setups[place] = attempt;
-    if (head)
-        TUTTI_RELEASE(head->failed_setups[place], attempt);
+    context->failed_setups[place] = (tutti_failed_setup_t){attempt, *loss};
+    if (head) {
+        head->failed_setups[place].loss = *loss;
+        TUTTI_RELEASE(head->failed_setups[place].attempt, attempt);
+    }
 }
 
 void tutti_setup_note_failure(ucc_context_h context, uint64_t key)
 {
-    setup_note(context, setup_next_attempt(context, key));
+    setup_note(context, setup_next_attempt(context, key), &(tutti_loss_t){0});
+}
+
+/* Lets local peers take us for dead. They then reuse the memory that our calls read, so those calls
+ * must fail first. */
+static void setup_withdraw(ucc_context_h context)
+{
+    char       reason[TUTTI_REASON_BYTES];
+    ucc_team_h team;
+
+    tutti_fail(UCC_ERR_NO_RESOURCE, "this context gives up its teams: %s", tutti_last_reason());
+    tutti_error_save(reason);
+    context->withdrawn = true;
+    TAILQ_FOREACH (team, &context->teams, entry) {
+        if (team->size < 2 || team->inner)
+            continue;
+        if (team->status == UCC_OK)
+            tutti_abort_begin(team, reason);
+        else if (team->status == UCC_INPROGRESS && team->setup->step > TUTTI_SETUP_QUEUE)
+            tutti_setup_fail(team, UCC_ERR_NO_RESOURCE);
+    }
+    tutti_fdpass_disown(&context->fdpass);
 }
 
 void tutti_setup_excuse(tutti_proc_t *member)
 {
     ucc_context_h context = member->context;
-    if (member == context->self || !member->local || member->fate != TUTTI_PROC_ALIVE ||
-        tutti_proc_greet(member) >= 0 || !context->service ||
+    if (context->withdrawn || member == context->self || !member->local ||
+        member->fate != TUTTI_PROC_ALIVE || tutti_proc_greet(member) >= 0 || !context->service ||
         context->service->tl->reach == TUTTI_REACH_ANY ||
         !tutti_fdpass_alive(&context->fdpass, member->id))
         return;
     /* Nothing can reach it, and it would wait for ever. But it will see that we have gone. */
-    tutti_fail(UCC_ERR_NO_RESOURCE, "this context gives up its teams: %s", tutti_last_reason());
-    tutti_fdpass_disown(&context->fdpass);
+    setup_withdraw(context);
 }
 
 void tutti_setup_fail(ucc_team_h team, ucc_status_t status)
@@ -103,7 +129,7 @@ void tutti_setup_fail(ucc_team_h team, ucc_status_t status)
     if (team->setup->step > TUTTI_SETUP_RECEIVE && !team->inner && team->dead_rank == TUTTI_NO_RANK)
         tutti_abort_announce(team, team->setup->error);
     if (team->setup->attempt)
-        setup_note(team->context, team->setup->attempt);
+        setup_note(team->context, team->setup->attempt, &team->loss);
     else if (team->setup->step == TUTTI_SETUP_QUEUE)
         tutti_setup_note_failure(team->context, team->setup->key);
     else
@@ -119,6 +145,10 @@ void tutti_setup_explain(ucc_team_h team, ucc_status_t status)
         tutti_setup_fail(team, status);
         return;
     }
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
+        if (team->subteams[i])
+            tutti_detector_hear(team, &team->subteams[i]->loss);
+    }
     tutti_detector_suspect(team);
     if (team->dead_rank != TUTTI_NO_RANK)
         status = tutti_detector_report(team);
@@ -127,12 +157,13 @@ void tutti_setup_explain(ucc_team_h team, ucc_status_t status)
     tutti_setup_fail(team, status);
 }
 
-void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt)
+void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tutti_loss_t *loss)
 {
     ucc_team_h team;
     TAILQ_FOREACH (team, &member->context->busy, busy_entry) {
         if (team->status != UCC_INPROGRESS || team->setup->attempt != attempt)
             continue;
+        tutti_detector_hear(team, loss);
         tutti_detector_suspect(team);
         tutti_setup_fail(
             team,
@@ -174,10 +205,11 @@ void tutti_setup_watch(ucc_team_h team, double now)
         if (messages[i]->status == UCC_INPROGRESS) {
             awaited = TUTTI_OWNER(messages[i]->peer, tutti_view_t, peer)->proc;
             tutti_detector_give_up(team, awaited, now);
-            if (!awaited->segment.base)
+            const tutti_failed_setup_t *failure = tutti_setup_failure(awaited, setup->attempt);
+            if (failure)
+                tutti_setup_refused(awaited, setup->attempt, &failure->loss);
+            else if (!awaited->segment.base)
                 tutti_control_ask_setup(team, awaited);
-            else if (tutti_setup_has_failed(awaited, setup->attempt))
-                tutti_setup_refused(awaited, setup->attempt);
         }
     }
     if (awaited && !setup->said_late && now > setup->since + team->context->settings->late_after) {

@@ -4,6 +4,7 @@
 #include "core/coll/hierarchy.h"
 #include "core/coll/run.h"
 #include "core/coll/sequence.h"
+#include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
 
@@ -107,8 +108,9 @@ static void team_leave(ucc_team_h team)
     if (team->busy)
         TAILQ_REMOVE(&context->busy, team, busy_entry);
     team->busy = false;
-    if (!team->pulses && (team->status == UCC_OK || team->aborted))
+    if (!team->pulses && team->id)
         tutti_control_depart(team);
+    tutti_outage_depart(team);
     TUTTI_RELEASE(team->pulse->ended, UINT64_MAX);
     TAILQ_REMOVE(&context->teams, team, entry);
     TAILQ_INSERT_TAIL(&context->retiring, team, entry);

@@ -78,13 +78,14 @@ struct ucc_team {
     void               *sequence; /* A tree. */
     uint64_t            splits;   /* Calls of ucc_team_create_from_parent on it. */
 
-    uint32_t  dead_rank;
-    bool      inner;     /* A subteam. The whole team speaks for it. */
-    bool      aborted;   /* By this rank. */
-    bool      untidy;    /* Messages that nobody will receive may have been sent to it. */
-    bool      destroyed; /* By the caller. */
-    uint64_t *failed;    /* Failed calls, whose messages may still arrive. */
-    size_t    n_failed;
+    uint32_t     dead_rank; /* The first member that it has lost, */
+    tutti_loss_t loss;      /* and how. */
+    bool         inner;     /* A subteam. The whole team speaks for it. */
+    bool         aborted;   /* By this rank. */
+    bool         untidy;    /* Messages that nobody will receive may have been sent to it. */
+    bool         destroyed; /* By the caller. */
+    uint64_t    *failed;    /* Failed calls, whose messages may still arrive. */
+    size_t       n_failed;
 
     tutti_label_t *label; /* NULL until the client names the team. */
 

@@ -1,10 +1,9 @@
-/* Idle TCP connections by which a context learns that a remote one has died or fallen silent. */
+/* Idle TCP connections by which a context learns that a remote one has ended. */
 #ifndef TUTTI_CORE_KEEPALIVE_H
 #define TUTTI_CORE_KEEPALIVE_H
 
 #include "core/wireup/proc.h"
-
-#include <netinet/in.h>
+#include "utils/tcp.h"
 
 #define TUTTI_KEEPALIVE_HOSTS 8
 
@@ -17,10 +16,20 @@ typedef struct tutti_keepalive_address {
     uint16_t        ports[TUTTI_IP_VERSIONS]; /* 0 where nothing listens. */
 } tutti_keepalive_address_t;
 
+/* The connections to one neighbour: one for each of its addresses that may lead there. */
+typedef struct tutti_keepalive {
+    SLIST_ENTRY(tutti_keepalive) entry;
+    tutti_proc_t *proc;
+    double        started_at;
+    double        silent_since; /* When the last of them fell silent, or 0. */
+    unsigned      count;
+    tutti_probe_t probes[TUTTI_KEEPALIVE_HOSTS];
+} tutti_keepalive_t;
+
 typedef struct tutti_keepalives {
     int                       listeners[TUTTI_IP_VERSIONS]; /* -1 until a team spans machines. */
     tutti_keepalive_address_t address;
-    struct tutti_keepalive   *lines;
+    SLIST_HEAD(, tutti_keepalive) neighbours;
 } tutti_keepalives_t;
 
 void tutti_keepalives_init(tutti_keepalives_t *keepalives);
@@ -28,23 +37,17 @@ void tutti_keepalives_init(tutti_keepalives_t *keepalives);
 /* Says where others may connect. */
 const tutti_keepalive_address_t *tutti_keepalives_listen(tutti_keepalives_t *keepalives);
 
-/* Starts to connect to a peer. If that never works, its keepalive connection never breaks either.
- */
-void tutti_keepalives_tie(tutti_keepalives_t *keepalives, tutti_proc_t *proc,
-                          const tutti_keepalive_address_t *address, double timeout);
+/* Starts to connect to a neighbour. An address that never answers tells nothing. */
+void tutti_keepalives_connect(tutti_keepalives_t *keepalives, tutti_proc_t *proc,
+                              const tutti_keepalive_address_t *address);
 
-/* Returns a peer whose keepalive connection has broken, once, or NULL. */
-tutti_proc_t *tutti_keepalives_poll(tutti_keepalives_t *keepalives);
+/* Updates `silent_since`. Returns true, once, when the neighbour has ended. */
+bool tutti_keepalive_poll(tutti_keepalive_t *keepalive, double now);
 
-/* Whether we know its addresses, but no line to any of them has connected. */
-bool tutti_keepalives_missing(const tutti_keepalives_t *keepalives, const tutti_proc_t *proc);
+/* Names the interface of a connection that has worked. */
+void tutti_keepalive_path(const tutti_keepalive_t *keepalive, char path[TUTTI_TCP_NAME_BYTES]);
 
-/* For such a peer: whether this process's other TCP connections to its machine, the transport's
- * among them, send in vain and have had no answer for `timeout`. */
-bool tutti_keepalives_silent(const tutti_keepalives_t *keepalives, const tutti_proc_t *proc,
-                             double timeout);
-
-/* In a forked child, which would otherwise keep its parent's keepalive connections whole. */
+/* In a forked child, which would otherwise keep its parent's listeners open. */
 void tutti_keepalives_disown(tutti_keepalives_t *keepalives);
 void tutti_keepalives_close(tutti_keepalives_t *keepalives);
 

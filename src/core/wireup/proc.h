@@ -38,9 +38,35 @@ typedef struct tutti_view {
 
 typedef enum {
     TUTTI_PROC_ALIVE,
-    TUTTI_PROC_GONE, /* Out of reach. It may have finished its part and left. */
-    TUTTI_PROC_DEAD  /* It ended without destroying its context. */
+    TUTTI_PROC_GONE,        /* Its connection has ended. It may have done its part and left. */
+    TUTTI_PROC_UNREACHABLE, /* We have given it up, though it may be alive. */
+    TUTTI_PROC_DEAD         /* We have seen its end, and it has not done its part. */
 } tutti_fate_t;
+
+typedef enum {
+    TUTTI_LOSS_NONE,
+    TUTTI_LOSS_DIED,
+    TUTTI_LOSS_DIED_OR_LEFT, /* It owed the witness no goodbye. */
+    TUTTI_LOSS_LEFT,
+    TUTTI_LOSS_UNREACHABLE
+} tutti_loss_cause_t;
+
+/* Why a team has lost a member, as the member that found it out has told. */
+typedef struct tutti_loss {
+    uint64_t           lost, witness; /* Their contexts' ids. */
+    tutti_loss_cause_t cause;
+    char               path[TUTTI_LINK_PATH_BYTES];
+} tutti_loss_t;
+
+/* What outage.c keeps of a remote peer. */
+typedef struct tutti_outage {
+    tutti_peer_link_t link;
+    double            awaited_since; /* The start of our longest wait for it, or 0. */
+    double awaits_since, told_at;    /* The same of its waits for us, and when it last said so. */
+    double pinged_at;
+    double warned_until; /* Its machine's silence has been named, and is no news till then. */
+    bool   doubted;      /* A team with it has had a failure. */
+} tutti_outage_t;
 
 struct tutti_proc {
     uint64_t               id; /* First, as the key of the context's tree. */
@@ -51,8 +77,10 @@ struct tutti_proc {
     bool            greeted, met; /* We have sent it our segment; we have had its answer. */
     bool            watched;      /* It is our neighbour in a team that spans machines. */
     bool            said_goodbye, released, jammed;
+    bool            ended; /* We have seen for ourselves that its context no longer exists. */
     tutti_fate_t    fate;
     double          lost_at;
+    tutti_outage_t  outage;
     tutti_segment_t segment;
     tutti_view_t    views[]; /* By transport. */
 };

@@ -108,6 +108,29 @@ typedef struct tutti_message {
     uintptr_t scratch[8]; /* The TL's own. */
 } tutti_message_t;
 
+#define TUTTI_LINK_PATH_BYTES 48
+
+typedef enum {
+    TUTTI_LINK_IDLE,       /* Nothing is under way, or the peer's buffers are full. */
+    TUTTI_LINK_SENDING,    /* Some data has yet to be acknowledged. */
+    TUTTI_LINK_RECOVERING, /* It has been silent, but a retry that may well work is still to come.
+                            */
+    TUTTI_LINK_SILENT      /* The peer's machine acknowledges nothing on some connection. */
+} tutti_link_state_t;
+
+/* The connections to a remote peer. A peer that is merely slow or stopped is never silent. */
+typedef struct tutti_peer_link {
+    struct tutti_peer_link *next;
+    const tutti_peer_t     *peer;
+    bool                    queued; /* A small message to it has not left for a second. */
+    /* The TL fills the rest, which starts as zeroes. */
+    bool               ended; /* See link_verify. */
+    tutti_link_state_t state;
+    double             silent_since;                /* By tutti_now(). */
+    char               path[TUTTI_LINK_PATH_BYTES]; /* Such as an interface's name. */
+    void              *own;
+} tutti_peer_link_t;
+
 /* ---- Contexts ---- */
 
 typedef struct tutti_tl_params {
@@ -234,6 +257,18 @@ typedef struct tutti_tl {
      * finish the call by itself, at `end`. After TUTTI_PASS the call waits for coll_post. Whatever
      * the answer, coll_post or coll_abort follows when the call's turn has come. */
     ucc_status_t (*coll_ahead)(void *team, const tutti_call_t *call, tutti_mark_t *end);
+
+    /* A TL that can see the state of its connections fills these four. The first updates the links
+     * that somebody has long waited for, a few times a second, and forgets all others. */
+    void (*links_check)(void *context, tutti_peer_link_t *first);
+    /* A link has been silent for too long. Returns whether the silent connection is surely that
+     * peer's. If it may be another's on that machine, tutti_peer_lost follows for its owner. */
+    bool (*link_reset)(void *context, const tutti_peer_link_t *link);
+    /* Finds out whether a lost peer's process has `ended`, and names the `path` that it tried. It
+     * is polled for one link while it answers UCC_INPROGRESS, which must be well under a second. */
+    ucc_status_t (*link_verify)(void *context, tutti_peer_link_t *link);
+    /* In a forked child: closes what would hide the parent's death from these peers. */
+    void (*links_disown)(void *context, const tutti_peer_link_t *first);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

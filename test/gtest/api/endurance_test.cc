@@ -1,4 +1,5 @@
-/* Long seeded runs: chaos, which kills, stops, hurries and mismatches ranks, and a soak. */
+/* Long seeded runs: chaos, which kills, stops, hurries, mismatches and cuts off ranks, and a soak.
+ */
 #include "../harness/routes.h"
 
 #include <ucc/api/tutti_ext.h>
@@ -6,11 +7,13 @@
 #include <malloc.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cmath>
 #include <csignal>
 #include <deque>
+#include <optional>
 
 namespace
 {
@@ -30,32 +33,78 @@ void signal_self_after(double seconds, int signal)
     ASSERT_EQ(0, timer_settime(timer, 0, &when, nullptr));
 }
 
+/* An outage that strikes one machine: all its traffic or that with one other, one way or both. */
+class Storm
+{
+public:
+    static constexpr double LINK_TIMEOUT = 2;
+
+    Storm(Random &random, unsigned ranks)
+    {
+        const unsigned count = 2 + random.below(std::min(ranks, 4U) - 1);
+        for (const unsigned place : random.order(ranks))
+            machines.push_back(place < count ? place : random.below(count));
+        struck = random.below(count);
+        other  = random.one_in(2) ? Drop::ANY : (struck + 1 + random.below(count - 1)) % count;
+        outage = outage_between(struck, other, random.one_in(6) ? "meta length > 1000" : "");
+        if (random.one_in(3))
+            outage.erase(outage.begin() + static_cast<int>(random.below(2)));
+        is_long = random.one_in(2);
+        seconds = LINK_TIMEOUT * 1e-2 *
+                  static_cast<double>(is_long ? 100 + random.below(150) : 1 + random.below(70));
+    }
+
+    /* Whether it may cost a team of these ranks its connections. */
+    bool parts(const Members &members) const
+    {
+        bool inside = false, outside = false;
+        for (const unsigned member : members) {
+            inside |= machines[member] == struck;
+            outside |= other == Drop::ANY ? machines[member] != struck : machines[member] == other;
+        }
+        return inside && outside;
+    }
+
+    std::vector<unsigned> machines;
+    unsigned              struck, other;
+    Outage                outage;
+    bool                  is_long; /* Than the timeout. */
+    double                seconds;
+};
+
 /* One run. Every rank draws the same story, and plays its own part in it. */
 class Chaos
 {
 public:
-    explicit Chaos(uint64_t seed) : random(seed) {}
+    Chaos(uint64_t seed, bool stormy) : random(seed), stormy(stormy) {}
 
     Random         random;
-    const unsigned ranks  = 2 + random.below(random.one_in(8) ? 9 : 4);
-    const Route    route  = static_cast<Route>(random.below(random.one_in(4) ? 4 : 3));
+    const bool     stormy;
+    const unsigned ranks = 2 + random.below(random.one_in(8) ? 9 : 4);
+    const Route    route =
+        stormy ? Route::MACHINES : static_cast<Route>(random.below(random.one_in(4) ? 4 : 3));
     const unsigned victim = random.below(ranks);
-    const bool     kills  = random.one_in(2);
+    const bool     kills  = random.one_in(stormy ? 5 : 2);
     /* Within a write to a peer's queue. */
     const bool crashes = kills && random.one_in(3) && route != Route::MACHINES;
     /* UCX's queue then jams, as it may at any kill, and that fails every team on it. */
-    const bool jams = kills && route == Route::UCP;
+    const bool                 jams  = kills && route == Route::UCP;
+    const std::optional<Storm> storm = stormy ? std::optional(Storm(random, ranks)) : std::nullopt;
 
     void play(Rank &rank)
     {
         const uint64_t kill_step = random.below(STEPS), stop_step = random.below(STEPS);
-        const unsigned sleeper = random.below(ranks);
-        const double   delay   = ldexp(1e-6 * static_cast<double>(5 + random.below(5)),
-                                       static_cast<int>(random.below(10)));
+        const unsigned sleeper     = random.below(ranks);
+        const double   delay       = ldexp(1e-6 * static_cast<double>(5 + random.below(5)),
+                                           static_cast<int>(random.below(10)));
+        const uint64_t storm_step  = stormy ? random.below(STEPS) : STEPS;
+        pid_t          storm_timer = 0;
 
         ASSERT_OK(rank.open_context());
         rank.meet();
         for (unsigned step = 0; step < STEPS; step++) {
+            if (storm && rank.id == (victim + 1) % ranks && step == storm_step)
+                storm_timer = rank.net().begin(storm->outage, storm->seconds);
             if (kills && rank.id == victim && step == kill_step)
                 crashes ? crash(rank) : signal_self_after(delay, SIGKILL);
             if (rank.id == sleeper && step == stop_step) {
@@ -63,22 +112,28 @@ public:
                 signal_self_after(delay / 2, SIGSTOP);
             }
             step < 2 || random.one_in(10) ? make_team(rank) : call(rank);
-            if (random.one_in(2 * STEPS))
+            /* An abort closes a connection that holds its messages for a second. */
+            if (random.one_in(2 * STEPS) && (!storm || storm->is_long))
                 abort_team();
         }
         if (kills && rank.id == victim)
             raise(SIGKILL);
         finish_calls(rank);
 
-        Members survivors = rank.everyone();
-        if (kills)
-            survivors.erase(survivors.begin() + victim);
+        const Members survivors = survivors_beside(rank);
         rank.doing("going on with the survivors");
         if (Team first; jams) /* It fails if some rank had yet to hear of the death. */
             rank.try_team(rank.by_map(survivors), &first);
         const Team last = rank.make_team(survivors);
         for (const size_t count : {3, 70000})
             check(rank, last, {UCC_COLL_TYPE_ALLREDUCE, count});
+        if (storm) { /* The cut-off side comes back, and what it has to say arrives. */
+            while (storm_timer && waitpid(storm_timer, nullptr, WNOHANG) == 0)
+                rank.poll_for(0.01);
+            rank.meet();
+            rank.poll_for(storm->is_long && random.one_in(3) ? 2 : 0);
+            check(rank, last, {UCC_COLL_TYPE_ALLTOALL, 3000});
+        }
         rank.meet();
         rank.close();
         EXPECT_TRUE(shared_segments().inodes.empty());
@@ -100,6 +155,25 @@ private:
         Collective collective;
         bool       may_fail;
     };
+
+    bool parted(const Members &members) const
+    {
+        return storm && storm->is_long && storm->parts(members);
+    }
+
+    /* After a long outage, the struck machine goes on by itself. */
+    Members survivors_beside(const Rank &rank) const
+    {
+        const auto struck = [&](unsigned id) {
+            return storm && storm->is_long && storm->machines[id] == storm->struck;
+        };
+        Members survivors;
+        for (unsigned id = 0; id < ranks; id++) {
+            if (!(kills && id == victim) && struck(id) == struck(rank.id))
+                survivors.push_back(id);
+        }
+        return survivors;
+    }
 
     void crash(const Rank &rank) const
     {
@@ -123,7 +197,8 @@ private:
         const auto has = [&](unsigned id) {
             return std::count(members.begin(), members.end(), id);
         };
-        Cast &cast = casts.emplace_back(Cast{members, jams || (kills && has(victim))});
+        Cast &cast =
+            casts.emplace_back(Cast{members, jams || (kills && has(victim)) || parted(members)});
 
         rank.doing("making team " + std::to_string(casts.size()));
         if (has(rank.id)) {
@@ -225,14 +300,12 @@ Footprint settled_footprint(Rank &rank)
     return footprint;
 }
 
-} // namespace
-
-TEST(Endurance, ChaosLeavesNoHangWrongResultOrLeftover)
+void run_chaos(bool stormy, uint64_t default_runs)
 {
     const uint64_t first = test_setting("TUTTI_TEST_FIRST_RUN", 0);
 
-    for (uint64_t run = first; run < first + test_setting("TUTTI_TEST_RUNS", 30); run++) {
-        Chaos chaos(mix(Job(1).seed, run));
+    for (uint64_t run = first; run < first + test_setting("TUTTI_TEST_RUNS", default_runs); run++) {
+        Chaos chaos(mix(Job(1).seed, run), stormy);
         Job   job = job_on(chaos.route == Route::MACHINES && !can_make_machines() ? Route::UCP
                                                                                   : chaos.route,
                          chaos.ranks);
@@ -240,8 +313,25 @@ TEST(Endurance, ChaosLeavesNoHangWrongResultOrLeftover)
         job.env("UCC_LATE_WARNING", "3s").may_print = true;
         if (chaos.kills)
             job.dying = {chaos.victim};
+        if (chaos.storm)
+            job.env("UCC_LINK_TIMEOUT", std::to_string(Storm::LINK_TIMEOUT)).machines =
+                chaos.storm->machines;
         job.run_bare([&](Rank &rank) { chaos.play(rank); });
     }
+}
+
+} // namespace
+
+TEST(Endurance, ChaosLeavesNoHangWrongResultOrLeftover)
+{
+    run_chaos(false, 30);
+}
+
+TEST(Endurance, ChaosWithOutagesFailsOnlyTheTeamsThatALongOneParts)
+{
+    if (!can_make_machines())
+        GTEST_SKIP() << "making network namespaces takes root";
+    run_chaos(true, 8);
 }
 
 ROUTED_SUITE(UnsanitizedSoak, Route::DEFAULT, Route::UCP);

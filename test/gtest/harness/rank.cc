@@ -108,6 +108,25 @@ unsigned place_in(const Members &members, unsigned rank)
     return std::find(members.begin(), members.end(), rank) - members.begin();
 }
 
+/* Yields the core between two polls. Between machines, a long wait sleeps instead: it is sitting
+ * out an outage, and other tests can have the core meanwhile. */
+class Pause
+{
+public:
+    explicit Pause(const Network *network) : sleep_from(network ? now() + 0.1 : 0) {}
+
+    void operator()() const
+    {
+        if (sleep_from != 0 && now() > sleep_from)
+            usleep(1000);
+        else
+            sched_yield();
+    }
+
+private:
+    const double sleep_from;
+};
+
 void must(ucc_status_t status, const char *what)
 {
     ASSERT_OK(status) << what;
@@ -294,8 +313,9 @@ ucc_status_t Rank::wait_team(Team *team)
     ucc_team_attr_t attr{};
     ucc_status_t    status = UCC_OK;
 
-    while ((status = ucc_team_create_test(team->handle)) == UCC_INPROGRESS)
-        poll();
+    for (Pause pause(network); (status = ucc_team_create_test(team->handle)) == UCC_INPROGRESS;
+         pause())
+        ucc_context_progress(context);
     attr.mask = UCC_TEAM_ATTR_FIELD_EP | UCC_TEAM_ATTR_FIELD_EPS | UCC_TEAM_ATTR_FIELD_SIZE;
     if (status != UCC_OK || (status = ucc_team_get_attr(team->handle, &attr)) != UCC_OK)
         return status;
@@ -345,10 +365,10 @@ void Rank::poll_for(double seconds) const
 
 ucc_status_t Rank::wait(ucc_coll_req_h request) const
 {
-    while (ucc_collective_test(request) == UCC_INPROGRESS) {
+    for (Pause pause(network); ucc_collective_test(request) == UCC_INPROGRESS;) {
         ucc_context_progress(context);
         if (ucc_collective_test(request) == UCC_INPROGRESS)
-            sched_yield();
+            pause();
     }
     return ucc_collective_test(request);
 }
@@ -369,10 +389,14 @@ ucc_status_t Rank::call(const Team &team, ucc_coll_args_t args) const
 void Rank::meet(bool progress)
 {
     const uint64_t meeting = ++board.seats[id].meetings;
+    Pause          pause(network);
 
     for (unsigned rank = 0; rank < size; rank++)
-        while (board.seats[rank].meetings < meeting && !gone(rank))
-            progress ? poll() : static_cast<void>(usleep(100));
+        while (board.seats[rank].meetings < meeting && !gone(rank)) {
+            if (progress && context)
+                ucc_context_progress(context);
+            progress ? pause() : static_cast<void>(usleep(100));
+        }
 }
 
 std::vector<uint64_t> Rank::gather(uint64_t value)
@@ -413,9 +437,4 @@ void Rank::vanish() const
 {
     board.seats[id].finished = true;
     _exit(0);
-}
-
-void Rank::cut_link() const
-{
-    network->cut(id);
 }

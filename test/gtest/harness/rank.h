@@ -83,8 +83,8 @@ public:
     void doing(const std::string &what) const;
     /* Exits at once, as a program does that never finalizes. */
     [[noreturn]] void vanish() const;
-    /* Silently drops all traffic of this rank's machine from now on. */
-    void cut_link() const;
+    /* Of a job that has machines. */
+    const Network &net() const { return *network; }
 
     const unsigned       id, size;
     const uint64_t       seed; /* Equal on all ranks. */

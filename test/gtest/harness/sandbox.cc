@@ -65,13 +65,25 @@ int new_network_namespace()
     return made;
 }
 
+/* It runs in the caller's network namespace if that of the argument is -1. */
+pid_t start_shell(int network_namespace, const std::string &script)
+{
+    const std::string line = "PATH=$PATH:/usr/sbin\n" + script;
+    const pid_t       pid  = fork();
+
+    if (pid == 0) {
+        if (network_namespace < 0 || setns(network_namespace, CLONE_NEWNET) == 0)
+            execl("/bin/sh", "sh", "-ec", line.c_str(), nullptr);
+        _exit(1);
+    }
+    return pid;
+}
+
 void shell_in(int network_namespace, const std::string &script)
 {
-    ASSERT_TRUE(in_child([&] {
-        return setns(network_namespace, CLONE_NEWNET) == 0 &&
-               execl("/bin/sh", "sh", "-ec", ("PATH=$PATH:/usr/sbin\n" + script).c_str(),
-                     nullptr) == 0;
-    })) << script;
+    const pid_t pid    = start_shell(network_namespace, script);
+    int         status = -1;
+    ASSERT_TRUE(pid > 0 && waitpid(pid, &status, 0) == pid && status == 0) << script;
 }
 
 } // namespace
@@ -225,6 +237,16 @@ size_t open_descriptors()
     return list_directory("/proc/self/fd").size();
 }
 
+Outage outage_between(unsigned a, unsigned b, const std::string &match)
+{
+    return {{a, b, match}, {b, a, match}};
+}
+
+void shell(const std::string &script)
+{
+    shell_in(-1, script);
+}
+
 Network::Network(std::vector<unsigned> machine_of_rank, const std::string &script)
     : machine_of_rank(std::move(machine_of_rank)), bridge(new_network_namespace())
 {
@@ -267,7 +289,36 @@ void Network::enter(unsigned rank) const
     setenv("UCX_TLS", "tcp,self", 1); /* Its shared memory would cross namespaces. */
 }
 
-void Network::cut(unsigned rank) const
+void Network::begin(const Outage &outage) const
 {
-    shell_in(bridge, "ip link set port" + std::to_string(machine_of_rank.at(rank)) + " nomaster");
+    std::string rules;
+    for (const Drop &drop : outage) {
+        if (drop.from != Drop::ANY)
+            rules += "iifname port" + std::to_string(drop.from) + " ";
+        if (drop.to != Drop::ANY)
+            rules += "oifname port" + std::to_string(drop.to) + " ";
+        rules += "meta l4proto tcp " + drop.match + " drop; ";
+    }
+    shell_in(bridge, "echo 'table bridge outage { chain forward { type filter hook forward "
+                     "priority 0; " +
+                         rules + "}; }' | nft -f -");
+}
+
+pid_t Network::begin(const Outage &outage, double seconds) const
+{
+    begin(outage);
+    return start_shell(bridge, "sleep " + std::to_string(seconds) + "; nft flush ruleset");
+}
+
+void Network::unplug(unsigned machine) const
+{
+    shell_in(bridge, "ip link set port" + std::to_string(machine) + " nomaster");
+}
+
+void Network::restore() const
+{
+    std::string script = "nft flush ruleset\n";
+    for (size_t machine = 0; machine < machines.size(); machine++)
+        script += "ip link set port" + std::to_string(machine) + " master bridge0\n";
+    shell_in(bridge, script);
 }

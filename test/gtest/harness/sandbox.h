@@ -35,6 +35,21 @@ struct Segments {
 Segments shared_segments();
 size_t   open_descriptors();
 
+/* Packets that the network drops: those between two machines that fit `match`, in nft's words. */
+struct Drop {
+    static constexpr unsigned ANY = ~0U;
+
+    unsigned    from = ANY, to = ANY;
+    std::string match;
+};
+using Outage = std::vector<Drop>;
+
+/* Both ways, between two machines, or between one and all others. */
+Outage outage_between(unsigned a, unsigned b = Drop::ANY, const std::string &match = "");
+
+/* Runs a script on the caller's machine. */
+void shell(const std::string &script);
+
 /* A network namespace for each machine, joined by a bridge that has one of its own. */
 class Network
 {
@@ -44,7 +59,15 @@ public:
     ~Network();
 
     void enter(unsigned rank) const;
-    void cut(unsigned rank) const;
+
+    /* Any rank may call these. Nothing tells the sender of a packet that is dropped. */
+    void begin(const Outage &outage) const;
+    /* The same for a while. Returns the pid of the child that ends it, for the caller to reap. */
+    pid_t begin(const Outage &outage, double seconds) const;
+    /* Takes a machine off the bridge, so that even ARP fails. */
+    void unplug(unsigned machine) const;
+    /* Undoes all of them. */
+    void restore() const;
 
 private:
     std::vector<unsigned> machine_of_rank;

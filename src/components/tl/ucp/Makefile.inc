@@ -6,9 +6,12 @@ lib_ucc_libucc_tl_ucp_so_SOURCES = \
 	src/components/tl/ucp/devices.h \
 	src/components/tl/ucp/host.c \
 	src/components/tl/ucp/host.h \
+	src/components/tl/ucp/link.c \
+	src/components/tl/ucp/link.h \
 	src/components/tl/ucp/messages.c \
 	src/components/tl/ucp/ucp.c \
 	src/components/tl/ucp/ucp.h \
+	src/utils/tcp.c \
 	src/utils/text.c
 lib_ucc_libucc_tl_ucp_so_LDADD   = $(LIBUCC) $(UCX_LIBS) -ldl
 lib_ucc_libucc_tl_ucp_so_LDFLAGS = $(LINK_PLUGIN)

@@ -162,6 +162,7 @@ static ucs_status_t ucp_print_card(ucp_state_t *state, ucp_queues_t queues)
     if ((state->card = malloc(state->card_bytes))) {
         state->card->queues = queues;
         memcpy(state->card->worker, address, bytes);
+        state->card = ucp_links_publish(state->links, state->card, &state->card_bytes);
     }
     ucp_worker_release_address(state->worker, address);
     return state->card ? UCS_OK : UCS_ERR_NO_MEMORY;
@@ -185,7 +186,9 @@ static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **con
         return tutti_unusable("out of memory");
     if ((status = ucp_start(state, params, &queues)) != UCS_OK)
         goto free_state;
-    if ((status = ucp_open_worker(state, &state->worker)) != UCS_OK)
+    state->links = ucp_links_create();
+    if ((status = state->links ? ucp_open_worker(state, &state->worker) : UCS_ERR_NO_MEMORY) !=
+        UCS_OK)
         goto close_context;
     if ((status = ucp_print_card(state, queues)) != UCS_OK)
         goto destroy_worker;
@@ -196,6 +199,7 @@ static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **con
 destroy_worker:
     ucp_worker_destroy(state->worker);
 close_context:
+    ucp_links_destroy(state->links);
     ucp_cleanup(state->context);
 free_state:
     free(state);
@@ -217,6 +221,7 @@ static void ucp_context_destroy(void *context)
 {
     ucp_state_t *state = context;
     ucp_check_end(state);
+    ucp_links_destroy(state->links);
     ucp_drain(state);
     free(state->card);
     ucp_worker_destroy(state->worker);
@@ -265,4 +270,8 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .peer_release     = ucp_peer_release,
     .check            = ucp_check,
     .peer_divert      = ucp_peer_divert,
+    .links_check      = ucp_links_check,
+    .link_reset       = ucp_link_reset,
+    .link_verify      = ucp_link_verify,
+    .links_disown     = ucp_links_disown,
 };

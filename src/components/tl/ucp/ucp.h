@@ -2,6 +2,8 @@
 #ifndef TUTTI_TL_UCP_H
 #define TUTTI_TL_UCP_H
 
+#include "components/tl/ucp/link.h"
+
 #include <ucc/api/tutti_tl.h>
 #include <ucp/api/ucp.h>
 
@@ -12,7 +14,7 @@ typedef enum { UCP_QUEUES_NONE, UCP_QUEUES_SHORT, UCP_QUEUES_USUAL } ucp_queues_
 
 typedef struct {
     ucp_queues_t queues;
-    char         worker[]; /* UCX's address. */
+    char         worker[]; /* UCX's address. link.c appends to it. */
 } ucp_card_t;
 
 typedef struct {
@@ -22,6 +24,7 @@ typedef struct {
     double        check_ends; /* which fails at this time. */
     ucp_card_t   *card;       /* Our address. */
     size_t        card_bytes;
+    ucp_links_t  *links;
     uint64_t      mem_types;
     bool          uses_tcp; /* It has no RDMA. */
     LIST_HEAD(, ucp_transfer) transfers;
