@@ -439,19 +439,27 @@ void ucp_links_check(void *context, tutti_peer_link_t *first)
         link_judge(watch, now);
 }
 
-/* Closes the stalled sockets that we have accepted from the peer's machine, so UCX tells whose they
- * were. By itself it would keep them open, even after we have closed their endpoints. */
+/* Has the stalled sockets drop their data when they are closed. Else it would arrive when the link
+ * returns, and half a handshake fails an assertion in the peer's UCX.
+ *
+ * Those that we have accepted are shut down here, so UCX tells whose they were. By itself it would
+ * keep them open, even after we have closed their endpoints. */
 bool ucp_link_reset(void *context, const tutti_peer_link_t *link)
 {
-    const ucp_links_t  *links = ((ucp_state_t *)context)->links;
-    const link_watch_t *watch = link->own;
+    const ucp_links_t  *links   = ((ucp_state_t *)context)->links;
+    const link_watch_t *watch   = link->own;
+    const struct linger at_once = {.l_onoff = 1, .l_linger = 0};
     link_scan_t         scan;
 
     for (const bool open = link_scan_begin(&scan); open && link_scan_next(&scan);) {
+        const bool accepted = link_is_our_listener(links, &scan.local);
         const bool hopeless =
-            link_health(&scan.info) == SOCKET_STALLED && link_tries(&scan.info) >= 2;
-        if ((hopeless || (scan.fd == watch->worst.fd && watch->worst.health == SOCKET_STALLED)) &&
-            link_is_our_listener(links, &scan.local) && link_match(&scan, true, link->peer))
+            (link_health(&scan.info) == SOCKET_STALLED && link_tries(&scan.info) >= 2) ||
+            (scan.fd == watch->worst.fd && watch->worst.health == SOCKET_STALLED);
+        if (!hopeless || link_is_probe(links, scan.fd) || !link_match(&scan, accepted, link->peer))
+            continue;
+        setsockopt(scan.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
+        if (accepted)
             shutdown(scan.fd, SHUT_RDWR);
     }
     return !watch->worst.accepted || watch->probe.state == TUTTI_PROBE_SILENT;
