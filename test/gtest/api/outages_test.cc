@@ -399,6 +399,46 @@ TEST_F(Outages, ShorterThanTheTimeoutCostOnlyTimeAndOneWarning)
     });
 }
 
+/* Rank 0's own kernel refuses to send, so it has nothing to retransmit. */
+TEST_F(Outages, AtTheSendersOwnInterfaceAreSatOutAndThenGivenUp)
+{
+    const struct {
+        std::string begin, end;
+    } kinds[] = {{"ip link set eth0 down", "ip link set eth0 up"},
+                 {"echo 'table ip wall { chain out { type filter hook output priority 0; "
+                  "oifname eth0 drop; }; }' | nft -f -",
+                  "nft flush ruleset"}};
+    for (const auto &kind : kinds) {
+        job_over({0, 1}).run([&](Rank &rank) {
+            Collective call(LARGE, rank.world);
+            check(rank, rank.world, SMALL);
+            together(rank, [&] { shell(kind.begin); });
+            ASSERT_OK(call.start());
+            rank.poll_for(TIMEOUT / 2);
+            together(rank, [&] { shell(kind.end); });
+            ASSERT_OK(call.finish(rank));
+            EXPECT_TRUE(call.correct());
+
+            together(rank, [&] { shell(kind.begin); });
+            expect_given_up(rank, rank.world, SMALL);
+        });
+    }
+}
+
+/* With no route, UCX cannot even begin to connect. */
+TEST_F(Outages, ThatAllowNoNewConnectionAreNoDeath)
+{
+    job_over({0, 1}).run_bare([](Rank &rank) {
+        ASSERT_OK(rank.open_context());
+        together(rank, [] { shell("ip link set eth0 down"); });
+        EXPECT_EQ(UCC_ERR_IO_ERROR, rank.try_team(rank.by_map({0, 1}), &rank.world));
+        const std::string said = rank.said();
+        EXPECT_TRUE(mentions(said, {"cannot reach rank", "cannot be made"}));
+        EXPECT_FALSE(mentions(said, {"died"}));
+        rank.meet();
+    });
+}
+
 TEST_F(Outages, DuringACreationOrAPairsFirstMessageCostOnlyTime)
 {
     job_over({0, 1, 2, 3, 4, 5}, 4).run_bare([](Rank &rank) {

@@ -183,11 +183,17 @@ ucp_links_t *ucp_links_create(void)
     return links;
 }
 
-/* Another thread may have begun to listen meanwhile, but UCX's address does not hold its port. */
+static bool link_is_wildcard(const struct in6_addr *host)
+{
+    return IN6_IS_ADDR_UNSPECIFIED(host) || (IN6_IS_ADDR_V4MAPPED(host) && !host->s6_addr32[3]);
+}
+
+/* Another thread may have begun to listen meanwhile. But UCX listens on no wildcard, and its
+ * address holds each of its ports. */
 static bool link_is_new_listener(const ucp_links_t *links, const link_scan_t *scan,
                                  const void *address, size_t bytes)
 {
-    return scan->info.tcpi_state == LINK_LISTEN &&
+    return scan->info.tcpi_state == LINK_LISTEN && !link_is_wildcard(&scan->local.host) &&
            !(scan->fd < FD_SETSIZE && FD_ISSET(scan->fd, &links->foreign)) &&
            memmem(address, bytes, &scan->local.port, sizeof(scan->local.port));
 }
