@@ -1,7 +1,6 @@
 /* Checks every GPU kernel against the host's, bit for bit, and then times the shapes of collectives
  * against the driver's own copy: `make bench/cuda_kernels && bench/cuda_kernels [check]`. */
 #include "../test/gtest/cuda/emulate.h"
-#include "utils/elements.h"
 
 #include <cuda.h>
 #include <stdio.h>
@@ -11,7 +10,7 @@
 
 #define MIB          ((size_t)1 << 20)
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
-#define MOST_RANGES  64
+#define MOST_RANGES  72
 
 #define CUDA(call) require((call), #call)
 static void require(CUresult result, const char *call)
@@ -81,12 +80,34 @@ typedef struct shape {
     unsigned sources, targets, jobs;
     size_t   bytes[4];
     uint64_t ranges[4][MOST_RANGES];
+    uint64_t factors[MOST_RANGES];
 } shape_t;
+
+static uint64_t draw_factor(unsigned kernel)
+{
+    const ucc_datatype_t datatype = cuda_kernel_reduction(kernel).datatype;
+    const double         real     = ((double)below(4000) - 2000) / 777;
+    const float          single   = (float)real;
+    uint64_t             factor   = 0;
+    if (datatype == UCC_DT_FLOAT64)
+        memcpy(&factor, &real, sizeof(real));
+    else if (TUTTI_TYPE_BIT(datatype) & TUTTI_ALL_INTS)
+        factor = below(256);
+    else
+        memcpy(&factor, &single, sizeof(single));
+    return factor;
+}
 
 static shape_t draw_shape(unsigned kernel, size_t element_bytes)
 {
-    shape_t shape = {.sources = 1 + below(10), .targets = 1 + below(4), .jobs = 1 + below(4)};
-    if (kernel >= TUTTI_ROWS)
+    shape_t shape = {.sources = 1 + below(8), .targets = 1 + below(4), .jobs = 1 + below(4)};
+    if (kernel >= CUDA_KERNEL_CUT && below(4)) {
+        shape.sources = 9 + below(56);
+        shape.jobs    = 1;
+    }
+    for (unsigned k = 0; k < shape.sources; k++)
+        shape.factors[k] = draw_factor(kernel);
+    if (kernel == CUDA_KERNEL_COPY || kernel == CUDA_KERNEL_SWAP)
         shape.sources = kernel == CUDA_KERNEL_SWAP ? 2 : 1;
     if (kernel == CUDA_KERNEL_SWAP)
         shape.targets = 0;
@@ -112,6 +133,9 @@ static cuda_launch_t describe(unsigned kernel, const shape_t *shape, uint32_t di
     cuda_launch_t launch = {
         .kernel = kernel,
         .work   = {.divisor = divisor, .sources = shape->sources, .targets = shape->targets}};
+    if (kernel >= CUDA_KERNEL_SCALED)
+        cuda_launch_scaled(&launch, cuda_kernel_reduction(kernel).datatype, shape->sources,
+                           shape->targets, shape->factors);
     for (unsigned job = 0; job < shape->jobs; job++) {
         uint64_t ranges[MOST_RANGES];
         for (unsigned k = 0; k < MOST_RANGES; k++)
@@ -121,13 +145,10 @@ static cuda_launch_t describe(unsigned kernel, const shape_t *shape, uint32_t di
     return launch;
 }
 
-#define ROW_BYTES(OP, element, combine, finish, datatypes) element##_BYTES,
-
 /* The whole arena must match, so a stray write shows too. */
 static bool check(unsigned rounds)
 {
-    static const size_t   row_bytes[] = {TUTTI_REDUCTIONS(ROW_BYTES) 1, 1};
-    static const uint32_t divisors[]  = {1, 2, 3, 7, 28, 300, 70001};
+    static const uint32_t divisors[] = {1, 2, 3, 7, 28, 300, 70001};
     static unsigned char  drawn[ARENA_BYTES], wanted[ARENA_BYTES], got[ARENA_BYTES];
     CUdeviceptr           arena;
     unsigned              launches = 0, wrong = 0;
@@ -135,9 +156,14 @@ static bool check(unsigned rounds)
     draw(drawn, ARENA_BYTES, false);
     for (unsigned kernel = 0; kernel < CUDA_KERNELS; kernel++)
         for (unsigned round = 0; functions[kernel] && round < rounds; round++, launches++) {
-            const shape_t  shape   = draw_shape(kernel, row_bytes[kernel]);
+            const shape_t  shape = draw_shape(kernel, cuda_kernel_reduction(kernel).element_bytes);
             const uint32_t divisor = divisors[below(COUNT(divisors) - 1) + (shape.sources == 1)];
-            cuda_launch_t  launch  = describe(kernel, &shape, divisor, (uintptr_t)wanted);
+            if (shape.sources == 1 && cuda_kernel_reduction(kernel).op != UCC_OP_AVG &&
+                kernel != CUDA_KERNEL_COPY && kernel < CUDA_KERNEL_SCALED) {
+                launches--; /* The library would launch a copy. */
+                continue;
+            }
+            cuda_launch_t launch = describe(kernel, &shape, divisor, (uintptr_t)wanted);
             memcpy(wanted, drawn, ARENA_BYTES);
             cuda_work_emulate(cuda_kernel_name(kernel), &launch.work, launch.jobs);
 
@@ -166,7 +192,7 @@ static bool check(unsigned rounds)
 #define MOST_RANKS   8
 #define BUFFER_BYTES (256 * MIB)
 
-typedef enum { ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, SWAP } pattern_t;
+typedef enum { ALLREDUCE, REDUCE_SCATTER, ALLGATHER, ALLTOALL, SWAP, PREMULTIPLIED } pattern_t;
 
 typedef struct subject {
     const char        *name;
@@ -186,6 +212,10 @@ static const subject_t subjects[] = {
     {"alltoall, shifted 1", ALLTOALL, 0, 0, 1},
     {"allreduce, bfloat16 avg", ALLREDUCE, UCC_DT_BFLOAT16, UCC_OP_AVG, 0},
     {"allreduce, float16 max", ALLREDUCE, UCC_DT_FLOAT16, UCC_OP_MAX, 0},
+    {"allreduce, e4m3", ALLREDUCE, TUTTI_DT_FLOAT8_E4M3, UCC_OP_SUM, 0},
+    {"allreduce, e5m2", ALLREDUCE, TUTTI_DT_FLOAT8_E5M2, UCC_OP_SUM, 0},
+    {"premultiplied", PREMULTIPLIED, UCC_DT_FLOAT32, UCC_OP_SUM, 0},
+    {"premultiplied, bfloat16", PREMULTIPLIED, UCC_DT_BFLOAT16, UCC_OP_SUM, 0},
     {"allreduce, float64", ALLREDUCE, UCC_DT_FLOAT64, UCC_OP_SUM, 0},
     {"allreduce, int8", ALLREDUCE, UCC_DT_INT8, UCC_OP_SUM, 0},
     {"allreduce, int8 avg", ALLREDUCE, UCC_DT_INT8, UCC_OP_AVG, 0},
@@ -200,10 +230,15 @@ static cuda_launch_t plan(const subject_t *subject, unsigned ranks, size_t bytes
     const tutti_reduction_t reduction = {.datatype = subject->datatype,
                                          .op       = subject->op,
                                          .ranks    = 3 /* AVG gets no easy divisor. */};
-    const pattern_t         pattern   = subject->pattern;
-    const size_t            block     = pattern == ALLREDUCE ? bytes : bytes / ranks;
-    cuda_launch_t           launch;
-    if (pattern == SWAP)
+    const pattern_t pattern = subject->pattern == PREMULTIPLIED ? ALLREDUCE : subject->pattern;
+    const size_t    block   = pattern == ALLREDUCE ? bytes : bytes / ranks;
+    cuda_launch_t   launch;
+    uint64_t        factors[MOST_RANKS];
+    for (unsigned rank = 0; rank < MOST_RANKS; rank++)
+        factors[rank] = 0x3eaaaaab; /* A third, as a float. */
+    if (subject->pattern == PREMULTIPLIED)
+        cuda_launch_scaled(&launch, subject->datatype, ranks, ranks, factors);
+    else if (pattern == SWAP)
         cuda_launch_swap(&launch);
     else if (pattern == ALLGATHER || pattern == ALLTOALL)
         cuda_launch_copy(&launch, pattern == ALLGATHER ? ranks : 1);

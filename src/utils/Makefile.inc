@@ -1,5 +1,7 @@
 libucc_sources += \
 	src/utils/elements.h \
+	src/utils/fold.h \
+	src/utils/grouping.h \
 	src/utils/hash.h \
 	src/utils/loader.h \
 	src/utils/macros.h \

@@ -190,6 +190,65 @@ ELEMENT_FN void store_f16(char *at, float x)
 
 #endif
 
+/* ---- 8-bit floats: they accumulate as float too, and convert by way of float16 ----
+ *
+ * An e5m2 is the upper byte of a float16. The bits of an e4m3, one place lower, are a float16 of a
+ * 256th of its value. An e4m3 has no infinity, and its one NaN has all bits set but the sign. */
+
+typedef float e4m3_t, e5m2_t;
+enum { e4m3_BYTES = 1, e5m2_BYTES = 1 };
+
+#define F32_EXPONENT 0x7f800000U
+#define E4M3_NAN     0x7fU
+/* The stored digits, the least normal value, and the value at which rounding is cut off. */
+#define E4M3_GRID 3, 0x1p-6F, 448.0F
+#define E5M2_GRID 2, 0x1p-14F, 0x1p16F /* As a float16, that is infinite. */
+
+/* Rounds to the nearest even with so few digits. A sum with the right power of two drops the rest.
+ */
+ELEMENT_FN float f32_to_grid(float x, unsigned digits, float least, float most)
+{
+    const float size  = fabsf(x) > most ? most : fabsf(x);
+    const float power = f32_from_bits((f32_bits(size > least ? size : least) & F32_EXPONENT) +
+                                      ((FLT_MANT_DIG - 1 - digits) << (FLT_MANT_DIG - 1)));
+    return copysignf(size + power - power, x);
+}
+
+ELEMENT_FN float f16_from_bits(unsigned bits)
+{
+    const uint16_t half = (uint16_t)bits;
+    return load_f16((const char *)&half);
+}
+
+ELEMENT_FN unsigned f16_bits(float x)
+{
+    uint16_t half;
+    store_f16((char *)&half, x);
+    return half;
+}
+
+ELEMENT_FN float load_e5m2(const char *at)
+{
+    return f16_from_bits((unsigned)load_u8(at) << 8);
+}
+
+ELEMENT_FN void store_e5m2(char *at, float x)
+{
+    store_u8(at, (uint8_t)(f16_bits(f32_to_grid(x, E5M2_GRID)) >> 8));
+}
+
+ELEMENT_FN float load_e4m3(const char *at)
+{
+    const unsigned byte = load_u8(at), size = byte & 0x7f;
+    return f16_from_bits(size == E4M3_NAN ? F16_NAN : size << 7 | (byte & 0x80) << 8) * 256.0F;
+}
+
+ELEMENT_FN void store_e4m3(char *at, float x)
+{
+    const unsigned half = f16_bits(f32_to_grid(x, E4M3_GRID) * 0x1p-8F);
+    store_u8(at, (uint8_t)(isnan(x) ? E4M3_NAN : (half >> 7 & 0x7f) | (half >> 8 & 0x80)));
+}
+
 /* ---- Complex numbers: the schoolbook product, with each operation rounded ---- */
 
 #define COMPLEX(C, F)                                                           \

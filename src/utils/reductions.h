@@ -10,6 +10,8 @@
 #ifndef TUTTI_UTILS_REDUCTIONS_H
 #define TUTTI_UTILS_REDUCTIONS_H
 
+#include "utils/grouping.h"
+
 #include <ucc/api/tutti_ext.h>
 #include <ucc/api/tutti_mc.h>
 
@@ -19,9 +21,11 @@
 #define TUTTI_UINT(bits)    TUTTI_TYPE_BIT(UCC_DT_UINT##bits)
 #define TUTTI_INTS(bits)    (TUTTI_INT(bits) | TUTTI_UINT(bits))
 #define TUTTI_FLOAT(bits)   TUTTI_TYPE_BIT(UCC_DT_FLOAT##bits)
+#define TUTTI_FLOAT8(kind)  TUTTI_TYPE_BIT(TUTTI_DT_FLOAT8_##kind)
 #define TUTTI_COMPLEX(bits) TUTTI_TYPE_BIT(UCC_DT_FLOAT##bits##_COMPLEX)
 #define TUTTI_ALL_INTS \
     (TUTTI_INTS(8) | TUTTI_INTS(16) | TUTTI_INTS(32) | TUTTI_INTS(64) | TUTTI_INTS(128))
+#define TUTTI_BFLOAT16 TUTTI_TYPE_BIT(UCC_DT_BFLOAT16)
 
 #define TUTTI_INTEGER_ROWS(X, bits)                                \
     X(SUM, u##bits, sum_u##bits, keep, TUTTI_INTS(bits))           \
@@ -53,17 +57,19 @@
     X(MINLOC, value##_pair, minloc_##value, keep, TUTTI_TYPE_BIT(datatype))
 
 /* What a CPU's vector unit can do. */
-#define TUTTI_VECTOR_REDUCTIONS(X)                                     \
-    TUTTI_COMPLEX_ROWS(X, 32)                                          \
-    TUTTI_COMPLEX_ROWS(X, 64)                                          \
-    TUTTI_FLOAT_ROWS(X, f16, f32, TUTTI_FLOAT(16), 0)                  \
-    TUTTI_FLOAT_ROWS(X, bf16, f32, TUTTI_TYPE_BIT(UCC_DT_BFLOAT16), 0) \
-    TUTTI_INTEGER_ROWS(X, 8)                                           \
-    TUTTI_INTEGER_ROWS(X, 16)                                          \
-    TUTTI_INTEGER_ROWS(X, 32)                                          \
-    TUTTI_INTEGER_ROWS(X, 64)                                          \
-    X(BAND, u8, band_u8, keep, TUTTI_ALL_INTS)                         \
-    X(BOR, u8, bor_u8, keep, TUTTI_ALL_INTS)                           \
+#define TUTTI_VECTOR_REDUCTIONS(X)                        \
+    TUTTI_COMPLEX_ROWS(X, 32)                             \
+    TUTTI_COMPLEX_ROWS(X, 64)                             \
+    TUTTI_FLOAT_ROWS(X, f16, f32, TUTTI_FLOAT(16), 0)     \
+    TUTTI_FLOAT_ROWS(X, bf16, f32, TUTTI_BFLOAT16, 0)     \
+    TUTTI_FLOAT_ROWS(X, e4m3, f32, TUTTI_FLOAT8(E4M3), 0) \
+    TUTTI_FLOAT_ROWS(X, e5m2, f32, TUTTI_FLOAT8(E5M2), 0) \
+    TUTTI_INTEGER_ROWS(X, 8)                              \
+    TUTTI_INTEGER_ROWS(X, 16)                             \
+    TUTTI_INTEGER_ROWS(X, 32)                             \
+    TUTTI_INTEGER_ROWS(X, 64)                             \
+    X(BAND, u8, band_u8, keep, TUTTI_ALL_INTS)            \
+    X(BOR, u8, bor_u8, keep, TUTTI_ALL_INTS)              \
     X(BXOR, u8, bxor_u8, keep, TUTTI_ALL_INTS)
 
 /* What a GPU can do: all but `long double`. */
@@ -85,6 +91,12 @@
 #define TUTTI_ROW_NUMBER(OP, element, combine, finish, datatypes) TUTTI_ROW_##OP##_##element,
 typedef enum { TUTTI_REDUCTIONS(TUTTI_ROW_NUMBER) TUTTI_ROWS } tutti_row_t;
 
+/* TUTTI_TYPE_BIT, but 0 for a handle that is not a predefined type's. */
+static inline unsigned tutti_type_bit(ucc_datatype_t datatype)
+{
+    return datatype & ~UCC_PREDEFINED_DT(31) ? 0 : TUTTI_TYPE_BIT(datatype);
+}
+
 /* TUTTI_ROWS where the datatype lacks the operation. */
 static inline tutti_row_t tutti_row_find(ucc_datatype_t datatype, ucc_reduction_op_t op)
 {
@@ -94,13 +106,66 @@ static inline tutti_row_t tutti_row_find(ucc_datatype_t datatype, ucc_reduction_
         unsigned           datatypes;
     } keys[] = {TUTTI_REDUCTIONS(TUTTI_ROW_KEY)};
 
-    if (datatype & ~UCC_PREDEFINED_DT(31))
-        return TUTTI_ROWS;
     unsigned row = 0;
     while (row < TUTTI_ROWS &&
-           !(keys[row].op == op && (keys[row].datatypes & TUTTI_TYPE_BIT(datatype))))
+           !(keys[row].op == op && (keys[row].datatypes & tutti_type_bit(datatype))))
         row++;
     return (tutti_row_t)row;
+}
+
+/* The types of a premultiplied sum: X(element, the element that accumulates, datatypes). */
+#define TUTTI_SCALES(X)                              \
+    X(u8, u8, TUTTI_INTS(8))                         \
+    X(u16, u16, TUTTI_INTS(16))                      \
+    X(u32, u32, TUTTI_INTS(32))                      \
+    X(u64, u64, TUTTI_INTS(64))                      \
+    X(f32, f32, TUTTI_FLOAT(32) | TUTTI_COMPLEX(32)) \
+    X(f64, f64, TUTTI_FLOAT(64) | TUTTI_COMPLEX(64)) \
+    X(f16, f32, TUTTI_FLOAT(16))                     \
+    X(bf16, f32, TUTTI_BFLOAT16)                     \
+    X(e4m3, f32, TUTTI_FLOAT8(E4M3))                 \
+    X(e5m2, f32, TUTTI_FLOAT8(E5M2))
+
+#define TUTTI_SCALE_NUMBER(element, wide, datatypes) TUTTI_SCALE_##element,
+typedef enum { TUTTI_SCALES(TUTTI_SCALE_NUMBER) TUTTI_SCALE_ROWS } tutti_scale_row_t;
+
+/* TUTTI_SCALE_ROWS where the datatype has none. */
+static inline tutti_scale_row_t tutti_scale_row_find(ucc_datatype_t datatype)
+{
+#define TUTTI_SCALE_KEY(element, wide, datatypes) (datatypes),
+    static const unsigned keys[] = {TUTTI_SCALES(TUTTI_SCALE_KEY)};
+
+    unsigned row = 0;
+    while (row < TUTTI_SCALE_ROWS && !(keys[row] & tutti_type_bit(datatype)))
+        row++;
+    return (tutti_scale_row_t)row;
+}
+
+/* Whether the order of its terms can change a result, so that it follows utils/grouping.h. A user's
+ * type counts whatever its `op`, and pairs do since zeros of either sign can tie. */
+static inline bool tutti_reduction_is_grouped(const tutti_reduction_t *reduction)
+{
+    const unsigned type = tutti_type_bit(reduction->datatype);
+    return !type ||
+           !((type & TUTTI_ALL_INTS) || reduction->op == UCC_OP_MAX || reduction->op == UCC_OP_MIN);
+}
+
+/* How many times as long a partial result is as an input: small floats accumulate in float32. */
+static inline unsigned tutti_reduction_widening(const tutti_reduction_t *reduction)
+{
+    const unsigned type = tutti_type_bit(reduction->datatype);
+    if (!tutti_reduction_is_grouped(reduction))
+        return 1;
+    if (type & (TUTTI_FLOAT8(E4M3) | TUTTI_FLOAT8(E5M2)))
+        return 4;
+    return type & (TUTTI_FLOAT(16) | TUTTI_BFLOAT16) ? 2 : 1;
+}
+
+/* Whether what leaves a machine is the mean of its ranks, since their sum may not fit the type. */
+static inline bool tutti_reduction_sends_means(const tutti_reduction_t *reduction)
+{
+    return reduction->op == UCC_OP_AVG && reduction->datatype != UCC_DT_BFLOAT16 &&
+           tutti_reduction_widening(reduction) > 1;
 }
 
 /* What a kernel divides its result by. */

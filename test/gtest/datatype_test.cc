@@ -133,14 +133,20 @@ TEST(Datatypes, FailingCallbackIsAnErrorAndNeverAPass)
     Job(1).run_bare([](Rank &rank) {
         size_t               words = 1;
         ucc_generic_dt_ops_t ops   = reducing_ops(&words);
-        ops.reduce.cb = [](const ucc_reduce_cb_params_t *) { return UCC_ERR_NOT_SUPPORTED; };
+        static ucc_status_t  answer;
+        ops.reduce.cb = [](const ucc_reduce_cb_params_t *) { return answer; };
         const UserType    type(ops);
         tutti_reduction_t reduction;
         uint32_t          values[2] = {};
         const void       *srcs[]    = {&values[0], &values[1]};
         ASSERT_OK(reduction_init(&reduction, type.handle, UCC_OP_SUM, 2));
-        EXPECT_EQ(UCC_ERR_NO_MESSAGE, reduction.run(&reduction, values, srcs, 2, 1, 0));
-        EXPECT_TRUE(mentions(rank.said(), {"reduce callback"}));
+        for (int status = UCC_ERR_IO_ERROR; status <= UCC_OPERATION_INITIALIZED; status++) {
+            if ((answer = static_cast<ucc_status_t>(status)) == UCC_OK)
+                continue;
+            EXPECT_EQ(UCC_ERR_NO_MESSAGE, reduction.run(&reduction, values, srcs, 2, 1, 0));
+            EXPECT_TRUE(mentions(rank.said(),
+                                 {"reduce callback returned status " + std::to_string(status)}));
+        }
     });
 }
 

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -152,6 +153,48 @@ template <int digits> struct Half : Float<float> {
     }
 };
 
+/* An 8-bit float with `digits` stored digits, whose nearest value is found by search. */
+template <int digits> struct Quarter : Float<float> {
+    static constexpr size_t bytes        = 1;
+    static constexpr bool   has_infinity = digits == 2;
+    static constexpr int    one = 1 << digits, bias = (64 >> digits) - 1,
+                         last = has_infinity ? 0x7c : 0x7e;
+
+    static float size_of(int bits)
+    {
+        return std::ldexp(float(bits % one + (bits >= one ? one : 0)),
+                          std::max(bits / one, 1) - bias - digits);
+    }
+    static float read(const char *at)
+    {
+        const int   bits = *at & 0x7f;
+        const float size = bits > last                    ? NAN
+                           : has_infinity && bits == last ? INFINITY
+                                                          : size_of(bits);
+        return *at & 0x80 ? -size : size;
+    }
+    static void write(char *at, float x)
+    {
+        int bits = 0;
+        for (int step = 64; step; step /= 2) {
+            const int   next     = bits + step;
+            const float midpoint = (size_of(next - 1) + size_of(next)) / 2;
+            if (next <= last &&
+                (std::fabs(x) > midpoint || (std::fabs(x) == midpoint && next % 2 == 0)))
+                bits = next;
+        }
+        *at = char(std::isnan(x) ? 0x7f - has_infinity : bits + (std::signbit(x) ? 0x80 : 0));
+    }
+    static void draw(Source &source, char *at)
+    {
+        char single[sizeof(float)];
+        Float<float>::draw(source, single);
+        write(at, get<float>(single));
+        if (source() % 4 == 0)
+            *at = char(source());
+    }
+};
+
 template <class T> struct Complex {
     struct Value {
         T re, im;
@@ -217,22 +260,35 @@ struct Type {
     unsigned       ops;
     void (*draw)(Source &source, char *at);
     /* Of the elements at `at`, into zeroed memory. */
-    void (*reduce)(Op op, const Inputs &inputs, size_t at, uint32_t divisor, char *result);
+    void (*reduce)(Op op, const Inputs &inputs, size_t at, uint32_t divisor, size_t fold,
+                   char *result);
 };
+
+/* Runs of more than `fold` inputs are cut in two, of which the first is never the shorter. */
+template <class Kind>
+typename Kind::Value grouped(Op op, const char *const *inputs, size_t n, size_t at, size_t fold)
+{
+    if (n > fold)
+        return Kind::combine(op, grouped<Kind>(op, inputs, n - n / 2, at, fold),
+                             grouped<Kind>(op, inputs + n - n / 2, n / 2, at, fold));
+    auto x = Kind::read(inputs[0] + at);
+    for (size_t k = 1; k < n; k++)
+        x = Kind::combine(op, x, Kind::read(inputs[k] + at));
+    return x;
+}
 
 template <class Kind> constexpr Type type_of(const char *name, ucc_datatype_t datatype)
 {
-    return {name,
-            datatype,
-            Kind::bytes,
-            Kind::ops,
-            Kind::draw,
-            [](Op op, const Inputs &inputs, size_t at, uint32_t divisor, char *result) {
-                auto x = Kind::read(inputs[0] + at);
-                for (size_t k = 1; k < inputs.size(); k++)
-                    x = Kind::combine(op, x, Kind::read(inputs[k] + at));
-                Kind::write(result + at, Kind::divide(x, divisor));
-            }};
+    return {
+        name,
+        datatype,
+        Kind::bytes,
+        Kind::ops,
+        Kind::draw,
+        [](Op op, const Inputs &inputs, size_t at, uint32_t divisor, size_t fold, char *result) {
+            const auto x = grouped<Kind>(op, inputs.data(), inputs.size(), at, fold);
+            Kind::write(result + at, Kind::divide(x, divisor));
+        }};
 }
 
 #define TYPE(datatype, ...) type_of<__VA_ARGS__>(#datatype, datatype)
@@ -249,6 +305,8 @@ constexpr Type TYPES[] = {
     TYPE(UCC_DT_UINT128, Integer<16, false>),
     TYPE(UCC_DT_FLOAT16, Half<10>),
     TYPE(UCC_DT_BFLOAT16, Half<7>),
+    TYPE(TUTTI_DT_FLOAT8_E4M3, Quarter<3>),
+    TYPE(TUTTI_DT_FLOAT8_E5M2, Quarter<2>),
     TYPE(UCC_DT_FLOAT32, Float<float>),
     TYPE(UCC_DT_FLOAT64, Float<double>),
     TYPE(UCC_DT_FLOAT128, Float<Longest>),
@@ -300,7 +358,8 @@ struct Case {
         if (inputs.size() == 1 && divisor == 1)
             return {inputs[0], inputs[0] + result.size()};
         for (size_t at = 0; at < result.size(); at += type.bytes)
-            type.reduce(op, inputs, at, divisor, result.data());
+            type.reduce(op, inputs, at, divisor, flags & TUTTI_REDUCE_IN_PAIRS ? 2 : 8,
+                        result.data());
         return result;
     }
 
@@ -360,7 +419,9 @@ protected:
         constexpr uint32_t RANKS[] = {1,   2,   3,    7,     15,    28,        128,
                                       129, 256, 1000, 65536, 70001, UINT32_MAX};
         for (unsigned round = 0; round < 60; round++) {
-            const size_t n     = round == 0 ? 3000 : round % 2 ? 2 : 1 + source() % 9;
+            const size_t n     = round == 0  ? 3000
+                                 : round % 2 ? 2
+                                             : 1 + source() % (round % 8 ? 9 : 20);
             const size_t bytes = round == 0   ? 96
                                  : round < 12 ? round * 500 + source() % 500
                                               : source() % 200;
@@ -368,8 +429,9 @@ protected:
             for (size_t k = 0; k < n; k++)
                 shape.inputs.push_back(pool + source() % (pool_count - shape.count) * type.bytes);
             shape.ranks = RANKS[source() % std::size(RANKS)];
-            shape.flags =
-                (source() % 4 ? TUTTI_REDUCE_FINAL : 0) | (source() % 2 ? TUTTI_REDUCE_STREAM : 0);
+            shape.flags = (source() % 4 ? TUTTI_REDUCE_FINAL : 0) |
+                          (source() % 2 ? TUTTI_REDUCE_STREAM : 0) |
+                          (source() % 4 ? 0 : TUTTI_REDUCE_IN_PAIRS);
             shape.offset =
                 source() % 64 / (round % 3 ? type.bytes : 1) * (round % 3 ? type.bytes : 1);
             shape.in_place = source() % (2 * n);
@@ -482,6 +544,105 @@ TEST_F(Kernels, HalfTypesRoundOnce)
     EXPECT_TRUE(yields<uint16_t>(UCC_DT_FLOAT16, UCC_OP_SUM, {0x6800, 0x3c00, 0x3c00}, 0x6801));
     EXPECT_TRUE(yields<uint16_t>(UCC_DT_BFLOAT16, UCC_OP_SUM, {0x4380, 0x3f80, 0x3f80}, 0x4381));
     EXPECT_TRUE(yields<uint16_t>(UCC_DT_FLOAT16, UCC_OP_AVG, {0x7bff, 0x7bff}, 0x7bff));
+}
+
+TEST_F(Kernels, EveryPairOfEightBitFloats)
+{
+    Bytes left(65536), right(65536);
+    for (size_t at = 0; at < left.size(); at++) {
+        left[at]  = char(at);
+        right[at] = char(at >> 8);
+    }
+    for (const ucc_datatype_t datatype : {TUTTI_DT_FLOAT8_E4M3, TUTTI_DT_FLOAT8_E5M2})
+        for (const Op op : {UCC_OP_SUM, UCC_OP_PROD, UCC_OP_MAX, UCC_OP_MIN, UCC_OP_AVG})
+            EXPECT_TRUE((Case{type_for(datatype), op, {left.data(), right.data()}, left.size(), 3}
+                             .correct()));
+}
+
+TEST_F(Kernels, EightBitFloatsRoundOnceAndOverflowAsDocumented)
+{
+    /* 16 + 1 + 1 = 18, 448 + 448 = 448, and 1 and a NaN. */
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E4M3, UCC_OP_SUM, {0x58, 0x38, 0x38}, 0x59));
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E4M3, UCC_OP_SUM, {0x7e, 0x7e}, 0x7e));
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E4M3, UCC_OP_MIN, {0x38, 0xff}, 0x7f));
+    /* 8 + 1 + 1 = 10, and twice 57,344 is infinite, though its mean is not. */
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E5M2, UCC_OP_SUM, {0x48, 0x3c, 0x3c}, 0x49));
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E5M2, UCC_OP_SUM, {0x7b, 0x7b}, 0x7c));
+    EXPECT_TRUE(yields<uint8_t>(TUTTI_DT_FLOAT8_E5M2, UCC_OP_AVG, {0x7b, 0x7b}, 0x7b));
+}
+
+/* As ranks on four machines, each with an instruction set of its own, would share the work. */
+TEST_F(Kernels, WidePartialResultsGiveTheBitsOfOneStep)
+{
+    constexpr unsigned FROM = TUTTI_REDUCE_FROM_WIDE, TO = TUTTI_REDUCE_TO_WIDE;
+    for (const ucc_datatype_t datatype :
+         {UCC_DT_FLOAT16, UCC_DT_BFLOAT16, TUTTI_DT_FLOAT8_E4M3, TUTTI_DT_FLOAT8_E5M2}) {
+        const Type &type = type_for(datatype);
+        for (unsigned round = 0; round < 90; round++) {
+            const Op     op    = std::array{UCC_OP_SUM, UCC_OP_PROD, UCC_OP_AVG}[round % 3];
+            const size_t count = 1 + source() % (round < 3 ? 3000 : 150);
+            const Bytes  pool  = values(type, count + 12);
+            Case         shape = {type, op, {}, count, 12};
+            for (size_t k = 0; k < 12; k++)
+                shape.inputs.push_back(&pool[k * type.bytes]);
+            const auto step = [&](const Inputs &inputs, unsigned flags) {
+                const cpu_isa_t         isa       = isas()[source() % isas().size()];
+                const tutti_reduction_t reduction = {cpu_kernel_find(isa, datatype, op), datatype,
+                                                     type.bytes, op, 12};
+                const std::vector<const void *> srcs(inputs.begin(), inputs.end());
+                Bytes result(count * (flags & TO ? sizeof(float) : type.bytes) + 1, 0x5a);
+                reduction.run(&reduction, result.data(), srcs.data(), unsigned(srcs.size()), count,
+                              flags);
+                EXPECT_EQ(0x5a, result.back());
+                result.pop_back();
+                return result;
+            };
+            const auto  in    = shape.inputs.begin();
+            const Bytes first = step({in, in + 5}, TO), sixth = step({in + 5, in + 6}, TO);
+            const Bytes left  = step({first.data(), sixth.data()}, FROM | TO);
+            const Bytes right = step({in + 6, in + 12}, TO);
+            ASSERT_TRUE(shape.expected() ==
+                        step({left.data(), right.data()}, FROM | TUTTI_REDUCE_FINAL))
+                << type.name << ", op " << op << ", count " << count;
+        }
+    }
+}
+
+template <class Kind, class Factor>
+void check_scale(ucc_datatype_t datatype, const Bytes &src, Factor factor)
+{
+    uint64_t word = 0;
+    memcpy(&word, &factor, sizeof(factor));
+    for (const size_t bytes : {size_t{8}, size_t{72}, src.size()}) {
+        Bytes wanted = src;
+        for (size_t at = 0; at < bytes; at += Kind::bytes)
+            Kind::write(&wanted[at], Kind::combine(UCC_OP_PROD, Kind::read(&src[at]), factor));
+        for (const cpu_isa_t isa : isas()) {
+            Bytes got = src;
+            cpu_scale_find(isa, datatype)(got.data(), bytes % 16 ? src.data() : got.data(), bytes,
+                                          word);
+            EXPECT_TRUE(got == wanted) << cpu_isa_names[isa] << ", " << type_for(datatype).name;
+        }
+    }
+}
+
+TEST_F(Kernels, ScalingRoundsEachProductOnce)
+{
+    const Bytes any = values(type_for(UCC_DT_FLOAT16), 4096);
+    for (const float factor : {1 / 3.0F, -7.5F, 0.0F, 1e-4F, INFINITY}) {
+        check_scale<Float<float>>(UCC_DT_FLOAT32_COMPLEX, any, factor);
+        check_scale<Float<double>>(UCC_DT_FLOAT64, any, double(factor) / 3);
+        check_scale<Half<10>>(UCC_DT_FLOAT16, any, factor);
+        check_scale<Half<7>>(UCC_DT_BFLOAT16, any, factor);
+        check_scale<Quarter<3>>(TUTTI_DT_FLOAT8_E4M3, any, factor);
+        check_scale<Quarter<2>>(TUTTI_DT_FLOAT8_E5M2, any, factor);
+    }
+    check_scale<Integer<1, true>>(UCC_DT_INT8, any, int8_t{-3});
+    check_scale<Integer<2, false>>(UCC_DT_UINT16, any, uint16_t{40000});
+    check_scale<Integer<4, true>>(UCC_DT_INT32, any, int32_t{-70000});
+    check_scale<Integer<8, true>>(UCC_DT_INT64, any, INT64_MAX - 5);
+    for (const ucc_datatype_t other : {UCC_DT_INT128, UCC_DT_FLOAT128, TUTTI_DT_INT32_INDEX})
+        EXPECT_EQ(nullptr, cpu_scale_find(CPU_PORTABLE, other));
 }
 
 TEST_F(Kernels, NothingIsReadPastEitherEndOfAnInput)

@@ -1,6 +1,8 @@
 /* Predefined and users' datatypes: their sizes and names, their reductions, and packing. */
 #include "core/mem/datatype.h"
 
+#include "utils/fold.h"
+
 #include <ucc/api/tutti_ext.h>
 
 #include <inttypes.h>
@@ -44,6 +46,8 @@ const tutti_predefined_t tutti_predefined[TUTTI_DATATYPE_CODES] = {
     [CODE(UCC_DT_FLOAT32_COMPLEX)]  = {8, "float32_complex"},
     [CODE(UCC_DT_FLOAT64_COMPLEX)]  = {16, "float64_complex"},
     [CODE(UCC_DT_FLOAT128_COMPLEX)] = {2 * sizeof(long double), "float128_complex"},
+    [CODE(TUTTI_DT_FLOAT8_E4M3)]    = {1, "float8_e4m3"},
+    [CODE(TUTTI_DT_FLOAT8_E5M2)]    = {1, "float8_e5m2"},
     [CODE(TUTTI_DT_FLOAT32_INDEX)]  = {PAIR_BYTES(float), "float32_index"},
     [CODE(TUTTI_DT_FLOAT64_INDEX)]  = {PAIR_BYTES(double), "float64_index"},
     [CODE(TUTTI_DT_FLOAT128_INDEX)] = {PAIR_BYTES(long double), "float128_index"},
@@ -160,10 +164,10 @@ static ucc_status_t user_fold(ucc_dt_generic_t *type, void *result, const void *
                                                .dt        = type,
                                                .cb_ctx    = type->ops.reduce.cb_ctx};
         const ucc_status_t           status = type->ops.reduce.cb(&params);
-        if (status != UCC_OK) /* To a TL, "not supported" would mean "try the next one". */
-            return tutti_fail(status < 0 && status != UCC_ERR_NOT_SUPPORTED ? status
-                                                                            : UCC_ERR_NO_MESSAGE,
-                              "a datatype's reduce callback returned status %d", status);
+        /* Its own status could read as a TL's decline, a timeout or a disagreement. */
+        if (status != UCC_OK)
+            return tutti_fail(UCC_ERR_NO_MESSAGE, "a datatype's reduce callback returned status %d",
+                              status);
     }
     return UCC_OK;
 }
@@ -194,9 +198,15 @@ static ucc_status_t user_fold_by_detour(ucc_dt_generic_t *type, char *dst, const
 static ucc_status_t user_reduce(const tutti_reduction_t *reduction, void *dst,
                                 const void *const *srcs, unsigned n, size_t count, unsigned flags)
 {
-    (void)flags;
     if (count == 0)
         return UCC_OK;
+    if (tutti_fold_needs_cuts(reduction, n, flags)) {
+        const ucc_status_t status = tutti_fold(reduction, dst, srcs, n, count, flags);
+        return status != UCC_ERR_NO_MEMORY
+                   ? status
+                   : tutti_fail(status, "cannot allocate an element of %zu bytes",
+                                reduction->element_bytes);
+    }
     if (n == 1) {
         memmove(dst, srcs[0], count * reduction->element_bytes);
         return UCC_OK;

@@ -9,13 +9,21 @@ BEGIN_C_DECLS
 
 typedef enum {
     TUTTI_REDUCE_FINAL  = 1 << 0, /* The result holds every rank's input, so AVG divides now. */
-    TUTTI_REDUCE_STREAM = 1 << 1  /* A hint: nobody reads the result soon, so bypass the cache. */
+    TUTTI_REDUCE_STREAM = 1 << 1, /* A hint: nobody reads the result soon, so bypass the cache. */
+    /* For SUM, AVG and PROD of floats below 32 bits: the sources, or the result, are partial
+     * results in float32. */
+    TUTTI_REDUCE_FROM_WIDE = 1 << 2,
+    TUTTI_REDUCE_TO_WIDE   = 1 << 3,
+    /* Each source stands for a machine, or for a group of ranks: they are grouped down to pairs. */
+    TUTTI_REDUCE_IN_PAIRS = 1 << 4
 } tutti_reduce_flags_t;
 
 typedef struct tutti_reduction tutti_reduction_t;
 
 /* dst = ((srcs[0] op srcs[1]) op ...) over `count` elements of host memory, for any n >= 1 and any
- * alignment. `dst` may be exactly any one source. An element's bits depend only on its inputs. */
+ * alignment. More than 8 sources are reduced as two halves, so the inputs of all ranks of one
+ * machine give their team's result. `dst` may be exactly any one source of its own width. An
+ * element's bits depend only on its inputs. */
 typedef ucc_status_t (*tutti_reduce_fn)(const tutti_reduction_t *reduction, void *dst,
                                         const void *const *srcs, unsigned n, size_t count,
                                         unsigned flags);
@@ -27,6 +35,11 @@ struct tutti_reduction {
     ucc_reduction_op_t op;
     uint32_t           ranks; /* What AVG divides by. */
 };
+
+/* dst = src * factor, rounded to the datatype, over host memory. `dst` may be exactly `src`.
+ * `factor` starts with a value of the datatype: of its real part for a complex one, and a float for
+ * one below 32 bits. Its other bytes are zero. */
+typedef void (*tutti_scale_fn)(void *dst, const void *src, size_t bytes, uint64_t factor);
 
 typedef enum {
     TUTTI_COPY_STREAM = 1 << 0 /* As TUTTI_REDUCE_STREAM. */
@@ -57,8 +70,8 @@ typedef struct tutti_mem_attr {
 
 typedef enum { TUTTI_JOB_COPY, TUTTI_JOB_REDUCE, TUTTI_JOB_SWAP } tutti_job_kind_t;
 
-/* Folds `sources` in order and writes each of `targets`. A copy has one source. A swap has two, and
- * no target. A target may be exactly one of the job's sources. */
+/* Reduces `sources` as a tutti_reduce_fn does, and writes each of `targets`. A copy has one source.
+ * A swap has two, and no target. A target may be exactly one of the job's sources. */
 typedef struct tutti_job {
     tutti_job_kind_t         kind;
     const tutti_reduction_t *reduction;
@@ -66,6 +79,7 @@ typedef struct tutti_job {
     unsigned                 n_sources, n_targets;
     const uint64_t          *sources, *targets;
     size_t                   bytes;
+    const uint64_t          *factors; /* For a premultiplied sum, one for each source. Else NULL. */
 } tutti_job_t;
 
 /* One allocation of a range, on its way to another process. */
@@ -169,6 +183,9 @@ typedef struct tutti_mc {
 
     /* True while the process can have none of its memory, so that no range needs a query. */
     bool (*dormant)(void);
+
+    /* The kernel for host memory, or NULL where the datatype cannot be scaled. */
+    tutti_scale_fn (*scale_find)(ucc_datatype_t datatype);
 } tutti_mc_t;
 
 /* The usable component that serves `type`, or NULL. */

@@ -12,6 +12,8 @@ cpu_kernel_sources = \
 	src/components/mc/cpu/vector.h \
 	src/components/mc/cpu/words.h \
 	src/utils/elements.h \
+	src/utils/fold.h \
+	src/utils/grouping.h \
 	src/utils/reductions.h
 
 plugin_PROGRAMS += lib/ucc/libucc_mc_cpu.so

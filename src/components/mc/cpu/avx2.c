@@ -62,6 +62,22 @@ VEC_FN vec_t vec_f16_round(vec_t low, vec_t high)
                                    _mm256_cvtps_ph((__m256)low, _MM_FROUND_TO_NEAREST_INT));
 }
 
+VEC_FN void vec_zip32(vec_t *even, vec_t *odd)
+{
+    const __m256i low  = _mm256_unpacklo_epi32((__m256i)*even, (__m256i)*odd);
+    const __m256i high = _mm256_unpackhi_epi32((__m256i)*even, (__m256i)*odd);
+    *even              = (vec_t)_mm256_permute2x128_si256(low, high, 0x20);
+    *odd               = (vec_t)_mm256_permute2x128_si256(low, high, 0x31);
+}
+
+VEC_FN void vec_unzip32(vec_t *low, vec_t *high)
+{
+    const __m256 first  = _mm256_permute2f128_ps((__m256)*low, (__m256)*high, 0x20);
+    const __m256 second = _mm256_permute2f128_ps((__m256)*low, (__m256)*high, 0x31);
+    *low                = (vec_t)_mm256_shuffle_ps(first, second, 0x88);
+    *high               = (vec_t)_mm256_shuffle_ps(first, second, 0xdd);
+}
+
 const cpu_kernels_t cpu_avx2 = VEC_KERNELS(avx2_usable);
 
 #endif

@@ -90,6 +90,28 @@ VEC_FN vec_t vec_f16_round(vec_t low, vec_t high)
     return (vec_t)_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1);
 }
 
+/* Lanes 0 to 15 are those of `a`, and 16 to 31 those of `b`. */
+VEC_FN vec_t vec_pick32(vec_t a, vec_t b, u32_v lanes)
+{
+    return (vec_t)_mm512_permutex2var_epi32((__m512i)a, (__m512i)lanes, (__m512i)b);
+}
+
+VEC_FN void vec_zip32(vec_t *even, vec_t *odd)
+{
+    const u32_v lanes = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    const vec_t low   = vec_pick32(*even, *odd, lanes);
+    *odd              = vec_pick32(*even, *odd, lanes + 8);
+    *even             = low;
+}
+
+VEC_FN void vec_unzip32(vec_t *low, vec_t *high)
+{
+    const u32_v lanes = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    const vec_t even  = vec_pick32(*low, *high, lanes);
+    *high             = vec_pick32(*low, *high, lanes + 1);
+    *low              = even;
+}
+
 const cpu_kernels_t cpu_avx512 = VEC_KERNELS(avx512_usable);
 
 #endif

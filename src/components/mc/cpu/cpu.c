@@ -57,6 +57,11 @@ static tutti_reduce_fn cpu_reduce_find(ucc_datatype_t datatype, ucc_reduction_op
     return cpu_kernel_find(cpu_isa, datatype, op);
 }
 
+static tutti_scale_fn cpu_scale(ucc_datatype_t datatype)
+{
+    return cpu_scale_find(cpu_isa, datatype);
+}
+
 /* No `query`: memory that no other component claims is the host's. */
 TUTTI_EXPORT const tutti_mc_t tutti_plugin = {
     .head        = {.size           = sizeof(tutti_mc_t),
@@ -71,4 +76,5 @@ TUTTI_EXPORT const tutti_mc_t tutti_plugin = {
     .free        = cpu_free,
     .copy        = cpu_copy,
     .reduce_find = cpu_reduce_find,
+    .scale_find  = cpu_scale,
 };

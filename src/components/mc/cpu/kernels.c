@@ -33,3 +33,9 @@ tutti_reduce_fn cpu_kernel_find(cpu_isa_t isa, ucc_datatype_t datatype, ucc_redu
         return NULL;
     return cpu_isas[isa]->rows[row] ? cpu_isas[isa]->rows[row] : cpu_portable.rows[row];
 }
+
+tutti_scale_fn cpu_scale_find(cpu_isa_t isa, ucc_datatype_t datatype)
+{
+    const tutti_scale_row_t row = tutti_scale_row_find(datatype);
+    return row == TUTTI_SCALE_ROWS ? NULL : cpu_isas[isa]->scales[row];
+}

@@ -13,6 +13,7 @@ typedef struct cpu_kernels {
     /* The ranges are the same, or do not overlap. */
     ucc_status_t (*copy)(void *dst, const void *src, size_t bytes, unsigned flags);
     tutti_reduce_fn rows[TUTTI_ROWS]; /* NULL where the portable kernel serves. */
+    tutti_scale_fn  scales[TUTTI_SCALE_ROWS];
 } cpu_kernels_t;
 
 extern const cpu_kernels_t cpu_portable, cpu_avx2, cpu_avx512, cpu_neon;
@@ -26,8 +27,9 @@ extern const cpu_kernels_t *const cpu_isas[CPU_ISAS];          /* NULL where it 
 bool      cpu_isa_usable(cpu_isa_t isa);
 cpu_isa_t cpu_isa_best(void);
 
-/* NULL where the datatype lacks the operation. */
+/* These are NULL where the datatype lacks the operation. */
 tutti_reduce_fn cpu_kernel_find(cpu_isa_t isa, ucc_datatype_t datatype, ucc_reduction_op_t op);
+tutti_scale_fn  cpu_scale_find(cpu_isa_t isa, ucc_datatype_t datatype);
 
 END_C_DECLS
 

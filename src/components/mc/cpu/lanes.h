@@ -32,6 +32,9 @@ VEC_FN vec_t vec_multiply32(vec_t a, vec_t b);
 VEC_FN vec_t vec_f16_low(vec_t x);
 VEC_FN vec_t vec_f16_high(vec_t x);
 VEC_FN vec_t vec_f16_round(vec_t low, vec_t high);
+/* Interleaves two vectors of 32-bit lanes in place, and undoes that. */
+VEC_FN void vec_zip32(vec_t *even, vec_t *odd);
+VEC_FN void vec_unzip32(vec_t *low, vec_t *high);
 
 #define LOW32 0xffffffffU
 
@@ -175,21 +178,28 @@ VEC_FN vec_t vec_blend32(vec_t even, vec_t odd)
 VEC_COMPLEX(32)
 VEC_COMPLEX(64)
 
-/* A bfloat16 is the upper half of a float32, so its even and odd lanes widen where they lie. */
-VEC_FN vec_t vec_bf16_low(vec_t x)
+/* ---- Small floats. A vector of them widens into two or four parts of float32 ---- */
+
+VEC_FN vec_t vec_f16_widen(vec_t x, size_t part)
 {
-    return (vec_t)((u32_v)x << 16);
+    return part ? vec_f16_high(x) : vec_f16_low(x);
 }
 
-VEC_FN vec_t vec_bf16_high(vec_t x)
+VEC_FN vec_t vec_f16_narrow(const vec_t *parts)
 {
-    return (vec_t)((u32_v)x & 0xffff0000);
+    return vec_f16_round(parts[0], parts[1]);
+}
+
+/* A bfloat16 is the upper half of a float32, so its even and odd lanes widen where they lie. */
+VEC_FN vec_t vec_bf16_widen(vec_t x, size_t part)
+{
+    return (vec_t)(part ? (u32_v)x & 0xffff0000 : (u32_v)x << 16);
 }
 
 /* A NaN stays one: its lower half is zero, as an input's is. */
-VEC_FN vec_t vec_bf16_round(vec_t low, vec_t high)
+VEC_FN vec_t vec_bf16_narrow(const vec_t *parts)
 {
-    const u32_v even = (u32_v)low, odd = (u32_v)high;
+    const u32_v even = (u32_v)parts[0], odd = (u32_v)parts[1];
     const u16_v kept = (u16_v)(even >> 16 | (odd & 0xffff0000));
     const u16_v rest = (u16_v)((even & 0xffff) | odd << 16);
     return (vec_t)(kept - (u16_v)((rest | (kept & 1)) > 0x8000));
@@ -205,24 +215,83 @@ VEC_FN vec_t vec_bf16_round(vec_t low, vec_t high)
 VEC_HALF_NAN(f16, 0x7c00, F16_NAN)
 VEC_HALF_NAN(bf16, 0x7f80, BF16_NAN)
 
+/* Parts 0 and 2 come from the even bytes, and 1 and 3 from the odd ones. */
+VEC_FN u16_v vec_upper_bytes(vec_t x, size_t part)
+{
+    return part % 2 ? (u16_v)x & 0xff00 : (u16_v)x << 8;
+}
+
+VEC_FN vec_t vec_e5m2_widen(vec_t x, size_t part)
+{
+    return vec_f16_widen((vec_t)vec_upper_bytes(x, part), part / 2);
+}
+
+VEC_FN vec_t vec_e4m3_widen(vec_t x, size_t part)
+{
+    const u16_v upper = vec_upper_bytes(x, part), size = upper & 0x7f00;
+    const u16_v half = size >> 1 | (upper & 0x8000) | ((u16_v)(size == E4M3_NAN << 8) & F16_NAN);
+    return (vec_t)((f32_v)vec_f16_widen((vec_t)half, part / 2) * 256.0F);
+}
+
+/* As f32_to_grid. A NaN fails both comparisons, and stays one. */
+VEC_FN f32_v vec_to_grid(vec_t x, unsigned digits, float least, float most)
+{
+    const u32_v sign = (u32_v)x & 0x80000000, any = (u32_v)x ^ sign;
+    const u32_v over = (u32_v)((f32_v)any > most), normal = (u32_v)((f32_v)any > least);
+    const u32_v size  = (any & ~over) | (over & f32_bits(most));
+    const f32_v power = (f32_v)(((size & normal & F32_EXPONENT) | (~normal & f32_bits(least))) +
+                                ((FLT_MANT_DIG - 1 - digits) << (FLT_MANT_DIG - 1)));
+    return (f32_v)((u32_v)((f32_v)size + power - power) | sign);
+}
+
+/* These two leave each result in the upper byte of a 16-bit lane, and zero in the lower. */
+VEC_FN u16_v vec_e5m2_round(vec_t low, vec_t high)
+{
+    return (u16_v)vec_one_nan_f16(
+        vec_f16_round((vec_t)vec_to_grid(low, E5M2_GRID), (vec_t)vec_to_grid(high, E5M2_GRID)));
+}
+
+VEC_FN u16_v vec_e4m3_round(vec_t low, vec_t high)
+{
+    const u16_v half   = (u16_v)vec_f16_round((vec_t)(vec_to_grid(low, E4M3_GRID) * 0x1p-8F),
+                                              (vec_t)(vec_to_grid(high, E4M3_GRID) * 0x1p-8F));
+    const u16_v is_nan = (u16_v)((half & 0x4000) != 0);
+    return ((half << 1 | (half & 0x8000)) & ~is_nan) | (is_nan & E4M3_NAN << 8);
+}
+
+#define VEC_FLOAT8_NARROW(E)                                      \
+    VEC_FN vec_t vec_##E##_narrow(const vec_t *parts)             \
+    {                                                             \
+        return (vec_t)(vec_##E##_round(parts[0], parts[2]) >> 8 | \
+                       vec_##E##_round(parts[1], parts[3]));      \
+    }
+
+VEC_FLOAT8_NARROW(e4m3)
+VEC_FLOAT8_NARROW(e5m2)
+
 /* ---- How elements become accumulators, and back. A NULL entry changes nothing ---- */
 
+#define VEC_MOST_PARTS 4
+
 typedef struct vec_format {
+    size_t parts;
     vec_t (*one_nan)(vec_t x);
-    /* A half type fills two accumulators. */
-    vec_t (*low)(vec_t x);
-    vec_t (*high)(vec_t x);
-    vec_t (*round)(vec_t low, vec_t high);
+    vec_t (*widen)(vec_t x, size_t part);
+    vec_t (*narrow)(const vec_t *parts);
+    bool unzips; /* Each even part holds even elements, and the next one those between them. */
 } vec_format_t;
 
-static const vec_format_t vec_u8, vec_u16, vec_u32, vec_u64, vec_i8, vec_i16, vec_i32, vec_i64;
-static const vec_format_t vec_f32  = {.one_nan = vec_one_nan_f32};
-static const vec_format_t vec_c32  = {.one_nan = vec_one_nan_f32};
-static const vec_format_t vec_f64  = {.one_nan = vec_one_nan_f64};
-static const vec_format_t vec_c64  = {.one_nan = vec_one_nan_f64};
-static const vec_format_t vec_f16  = {vec_one_nan_f16, vec_f16_low, vec_f16_high, vec_f16_round};
-static const vec_format_t vec_bf16 = {vec_one_nan_bf16, vec_bf16_low, vec_bf16_high,
-                                      vec_bf16_round};
+static const vec_format_t vec_u8 = {.parts = 1}, vec_u16 = {.parts = 1}, vec_u32 = {.parts = 1},
+                          vec_u64 = {.parts = 1}, vec_i8 = {.parts = 1}, vec_i16 = {.parts = 1},
+                          vec_i32 = {.parts = 1}, vec_i64 = {.parts = 1};
+static const vec_format_t vec_f32  = {.parts = 1, .one_nan = vec_one_nan_f32};
+static const vec_format_t vec_c32  = {.parts = 1, .one_nan = vec_one_nan_f32};
+static const vec_format_t vec_f64  = {.parts = 1, .one_nan = vec_one_nan_f64};
+static const vec_format_t vec_c64  = {.parts = 1, .one_nan = vec_one_nan_f64};
+static const vec_format_t vec_f16  = {2, vec_one_nan_f16, vec_f16_widen, vec_f16_narrow, false};
+static const vec_format_t vec_bf16 = {2, vec_one_nan_bf16, vec_bf16_widen, vec_bf16_narrow, true};
+static const vec_format_t vec_e4m3 = {4, NULL, vec_e4m3_widen, vec_e4m3_narrow, true};
+static const vec_format_t vec_e5m2 = {4, NULL, vec_e5m2_widen, vec_e5m2_narrow, true};
 
 #define vec_keep NULL
 

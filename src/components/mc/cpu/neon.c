@@ -59,6 +59,20 @@ VEC_FN vec_t vec_f16_round(vec_t low, vec_t high)
     return (vec_t)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)low), (float32x4_t)high);
 }
 
+VEC_FN void vec_zip32(vec_t *even, vec_t *odd)
+{
+    const uint32x4x2_t both = vzipq_u32((uint32x4_t)*even, (uint32x4_t)*odd);
+    *even                   = (vec_t)both.val[0];
+    *odd                    = (vec_t)both.val[1];
+}
+
+VEC_FN void vec_unzip32(vec_t *low, vec_t *high)
+{
+    const uint32x4x2_t both = vuzpq_u32((uint32x4_t)*low, (uint32x4_t)*high);
+    *low                    = (vec_t)both.val[0];
+    *high                   = (vec_t)both.val[1];
+}
+
 const cpu_kernels_t cpu_neon = VEC_KERNELS(neon_usable);
 
 #endif

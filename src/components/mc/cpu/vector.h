@@ -12,7 +12,7 @@
 #define TUTTI_MC_CPU_VECTOR_H
 
 #include "components/mc/cpu/kernels.h"
-#include "utils/macros.h"
+#include "utils/fold.h"
 
 #define VEC_FN     static inline VEC_TARGET
 #define VEC_CALLED static VEC_TARGET __attribute__((noinline))
@@ -53,7 +53,7 @@ typedef struct vec_row {
 } vec_row_t;
 
 typedef struct vec_accumulator {
-    vec_t low, high;
+    vec_t parts[VEC_MOST_PARTS];
 } vec_accumulator_t;
 
 VEC_FN vec_t vec_load(const char *at)
@@ -69,20 +69,34 @@ VEC_FN void vec_store(char *at, vec_t x)
     memcpy(at, &x, sizeof(x));
 }
 
+/* GCC leaves this out after a call that takes a vector, which costs 60 ns. */
+VEC_INLINE void vec_leave(void)
+{
+#if VEC_BYTES == 32
+    _mm256_zeroupper();
+#endif
+}
+
 VEC_INLINE vec_accumulator_t vec_begin(const vec_row_t *row, vec_t x)
 {
-    if (!row->format->round)
-        return (vec_accumulator_t){.low = x};
-    return (vec_accumulator_t){row->format->low(x), row->format->high(x)};
+    vec_accumulator_t sum = {{x}};
+    if (row->format->widen)
+        FOR_UNROLLED (p, row->format->parts)
+            sum.parts[p] = row->format->widen(x, p);
+    return sum;
+}
+
+VEC_INLINE vec_accumulator_t vec_combine(const vec_row_t *row, vec_accumulator_t sum,
+                                         vec_accumulator_t next)
+{
+    FOR_UNROLLED (p, row->format->parts)
+        sum.parts[p] = row->combine(sum.parts[p], next.parts[p]);
+    return sum;
 }
 
 VEC_INLINE vec_accumulator_t vec_fold(const vec_row_t *row, vec_accumulator_t sum, vec_t x)
 {
-    const vec_accumulator_t next = vec_begin(row, x);
-    sum.low                      = row->combine(sum.low, next.low);
-    if (row->format->round)
-        sum.high = row->combine(sum.high, next.high);
-    return sum;
+    return vec_combine(row, sum, vec_begin(row, x));
 }
 
 VEC_INLINE vec_t vec_finish(const vec_row_t *row, vec_t x, vec_divisor_t divisor)
@@ -92,9 +106,9 @@ VEC_INLINE vec_t vec_finish(const vec_row_t *row, vec_t x, vec_divisor_t divisor
 
 VEC_INLINE vec_t vec_end(const vec_row_t *row, vec_accumulator_t sum, vec_divisor_t divisor)
 {
-    vec_t x = vec_finish(row, sum.low, divisor);
-    if (row->format->round)
-        x = row->format->round(x, vec_finish(row, sum.high, divisor));
+    FOR_UNROLLED (p, row->format->parts)
+        sum.parts[p] = vec_finish(row, sum.parts[p], divisor);
+    const vec_t x = row->format->narrow ? row->format->narrow(sum.parts) : sum.parts[0];
     return row->format->one_nan ? row->format->one_nan(x) : x;
 }
 
@@ -111,9 +125,7 @@ VEC_INLINE ucc_status_t vec_reduce_part(const vec_row_t *row, char *dst, const c
         vec_store_part(dst + at, vec_end(row, sum, divisor), bytes);
         at += bytes;
     } while (at < end);
-#if VEC_BYTES == 32 /* GCC leaves this out after a call that takes a vector, which costs 60 ns. */
-    _mm256_zeroupper();
-#endif
+    vec_leave();
     return UCC_OK;
 }
 
@@ -126,6 +138,7 @@ VEC_INLINE void vec_reduce_lines(const vec_row_t *row, char *dst, const char *co
     const char         *first = srcs[0], *second = srcs[alone ? 0 : 1];
     for (; at < end; at += LINE_BYTES) {
         vec_accumulator_t sums[LINE_VECTORS];
+        vec_t             results[LINE_VECTORS];
         if (at + AHEAD_BYTES < end) {
             __builtin_prefetch(first + at + AHEAD_BYTES);
             __builtin_prefetch(second + at + AHEAD_BYTES);
@@ -139,17 +152,107 @@ VEC_INLINE void vec_reduce_lines(const vec_row_t *row, char *dst, const char *co
             FOR_UNROLLED (v, LINE_VECTORS)
                 sums[v] = vec_fold(row, sums[v], vec_load(srcs[k] + at + v * VEC_BYTES));
         FOR_UNROLLED (v, LINE_VECTORS)
-            sums[v].low = vec_end(row, sums[v], divisor);
+            results[v] = vec_end(row, sums[v], divisor);
         if (__builtin_expect(stream, 0))
             FOR_UNROLLED (v, LINE_VECTORS)
-                vec_stream(dst + at + v * VEC_BYTES, sums[v].low);
+                vec_stream(dst + at + v * VEC_BYTES, results[v]);
         else
             FOR_UNROLLED (v, LINE_VECTORS)
-                vec_store(dst + at + v * VEC_BYTES, sums[v].low);
+                vec_store(dst + at + v * VEC_BYTES, results[v]);
     }
     if (stream)
         vec_stream_fence();
 }
+
+/* ---- Partial results in float32, and premultiplied inputs ---- */
+
+VEC_INLINE vec_t vec_load_some(const char *at, size_t bytes)
+{
+    if (bytes >= VEC_BYTES)
+        return vec_load(at);
+    return vec_load_part(at, bytes);
+}
+
+VEC_INLINE void vec_store_some(char *at, vec_t x, size_t bytes)
+{
+    if (bytes >= VEC_BYTES)
+        vec_store(at, x);
+    else
+        vec_store_part(at, x, bytes);
+}
+
+/* One vector's elements of a source. `at` and `bytes` count as if it were not wide. */
+VEC_INLINE vec_accumulator_t vec_load_term(const vec_row_t *row, const char *src, size_t at,
+                                           size_t bytes, bool wide)
+{
+    const size_t      parts = row->format->parts;
+    vec_accumulator_t term  = {0};
+    if (!wide)
+        return vec_begin(row, vec_load_some(src + at, bytes));
+    FOR_UNROLLED (p, parts)
+        if (p * VEC_BYTES < bytes * parts)
+            term.parts[p] =
+                vec_load_some(src + at * parts + p * VEC_BYTES, bytes * parts - p * VEC_BYTES);
+    return term;
+}
+
+/* In memory, wide elements lie in their own order, whatever the instruction set. */
+VEC_INLINE void vec_reduce_wide_step(const vec_row_t *row, char *dst, const char *const *srcs,
+                                     unsigned n, size_t at, size_t bytes, vec_divisor_t divisor,
+                                     unsigned flags)
+{
+    const size_t parts = row->format->parts, pairs = row->format->unzips ? parts / 2 : 0;
+    const bool   from_wide = flags & TUTTI_REDUCE_FROM_WIDE, to_wide = flags & TUTTI_REDUCE_TO_WIDE;
+    vec_accumulator_t sum = vec_load_term(row, srcs[0], at, bytes, from_wide);
+    for (unsigned k = 1; k < n; k++)
+        sum = vec_combine(row, sum, vec_load_term(row, srcs[k], at, bytes, from_wide));
+    FOR_UNROLLED (pair, pairs) {
+        if (!from_wide)
+            vec_zip32(&sum.parts[2 * pair], &sum.parts[2 * pair + 1]);
+        else if (!to_wide)
+            vec_unzip32(&sum.parts[2 * pair], &sum.parts[2 * pair + 1]);
+    }
+    if (!to_wide) {
+        vec_store_some(dst + at, vec_end(row, sum, divisor), bytes);
+        return;
+    }
+    FOR_UNROLLED (p, parts)
+        if (p * VEC_BYTES < bytes * parts)
+            vec_store_some(dst + at * parts + p * VEC_BYTES, vec_finish(row, sum.parts[p], divisor),
+                           bytes * parts - p * VEC_BYTES);
+}
+
+VEC_INLINE ucc_status_t vec_reduce_wide(const vec_row_t *row, char *dst, const char *const *srcs,
+                                        unsigned n, size_t bytes, uint32_t ranks, unsigned flags)
+{
+    const vec_divisor_t divisor = vec_divisor(ranks);
+    size_t              at      = 0;
+    for (; at + VEC_BYTES <= bytes; at += VEC_BYTES)
+        vec_reduce_wide_step(row, dst, srcs, n, at, VEC_BYTES, divisor, flags);
+    if (at < bytes)
+        vec_reduce_wide_step(row, dst, srcs, n, at, bytes - at, divisor, flags);
+    vec_leave();
+    return UCC_OK;
+}
+
+/* `row` multiplies, and its accumulators have `factor_bytes`. */
+VEC_INLINE void vec_scale(const vec_row_t *row, size_t factor_bytes, char *dst, const char *src,
+                          size_t bytes, uint64_t factor)
+{
+    vec_accumulator_t factors;
+    for (size_t filled = factor_bytes; filled < sizeof(factor); filled *= 2)
+        factor |= factor << 8 * filled;
+    FOR_UNROLLED (p, VEC_MOST_PARTS)
+        factors.parts[p] = (vec_t){0} + factor;
+    for (size_t at = 0; at < bytes; at += VEC_BYTES) {
+        const vec_accumulator_t x = vec_begin(row, vec_load_some(src + at, bytes - at));
+        vec_store_some(dst + at, vec_end(row, vec_combine(row, x, factors), vec_divisor(1)),
+                       bytes - at);
+    }
+    vec_leave();
+}
+
+/* ---- Copies ---- */
 
 VEC_CALLED void vec_copy_streaming(char *dst, const char *src, size_t bytes)
 {
@@ -210,16 +313,32 @@ VEC_CALLED ucc_status_t vec_copy(void *dst, const void *src, size_t bytes, unsig
     return UCC_OK;
 }
 
+/* ---- The kernels ---- */
+
 typedef ucc_status_t (*vec_part_fn)(char *dst, const char *const *srcs, unsigned n, size_t at,
                                     size_t end, uint32_t ranks);
+typedef ucc_status_t (*vec_wide_fn)(char *dst, const char *const *srcs, unsigned n, size_t bytes,
+                                    uint32_t ranks, unsigned flags);
 
-VEC_INLINE ucc_status_t vec_reduce(const vec_row_t *row, vec_part_fn part, size_t element_bytes,
-                                   const tutti_reduction_t *reduction, char *dst,
-                                   const char *const *srcs, unsigned n, size_t count,
+/* Out of line, so that no kernel has its large stack frame. */
+VEC_CALLED ucc_status_t vec_fold_with_cuts(const tutti_reduction_t *reduction, void *dst,
+                                           const void *const *srcs, unsigned n, size_t count,
+                                           unsigned flags)
+{
+    return tutti_fold(reduction, dst, srcs, n, count, flags);
+}
+
+VEC_INLINE ucc_status_t vec_reduce(const vec_row_t *row, vec_part_fn part, vec_wide_fn wide,
+                                   size_t element_bytes, const tutti_reduction_t *reduction,
+                                   char *dst, const char *const *srcs, unsigned n, size_t count,
                                    unsigned flags)
 {
     const size_t   bytes = count * reduction->element_bytes;
     const uint32_t ranks = row->finish ? tutti_reduction_divisor(reduction, flags) : 1;
+    if (TUTTI_UNLIKELY(tutti_fold_needs_cuts(reduction, n, flags)))
+        return vec_fold_with_cuts(reduction, dst, (const void *const *)srcs, n, count, flags);
+    if (row->format->widen && (flags & (TUTTI_REDUCE_FROM_WIDE | TUTTI_REDUCE_TO_WIDE)))
+        return wide(dst, srcs, n, bytes, ranks, flags);
     if (n == 1 && ranks == 1)
         return vec_copy(dst, srcs[0], bytes, (flags & TUTTI_REDUCE_STREAM) ? TUTTI_COPY_STREAM : 0);
     if (bytes < LINE_BYTES)
@@ -245,19 +364,34 @@ VEC_INLINE ucc_status_t vec_reduce(const vec_row_t *row, vec_part_fn part, size_
     {                                                                                             \
         return vec_reduce_part(&OP##_##element##_row, dst, srcs, n, at, end, ranks);              \
     }                                                                                             \
+    VEC_CALLED ucc_status_t OP##_##element##_wide(char *dst, const char *const *srcs, unsigned n, \
+                                                  size_t bytes, uint32_t ranks, unsigned flags)   \
+    {                                                                                             \
+        return vec_reduce_wide(&OP##_##element##_row, dst, srcs, n, bytes, ranks, flags);         \
+    }                                                                                             \
     VEC_CALLED ucc_status_t OP##_##element(const tutti_reduction_t *reduction, void *dst,         \
                                            const void *const *srcs, unsigned n, size_t count,     \
                                            unsigned flags)                                        \
     {                                                                                             \
-        return vec_reduce(&OP##_##element##_row, OP##_##element##_part, element##_BYTES,          \
-                          reduction, dst, (const char *const *)srcs, n, count, flags);            \
+        return vec_reduce(&OP##_##element##_row, OP##_##element##_part, OP##_##element##_wide,    \
+                          element##_BYTES, reduction, dst, (const char *const *)srcs, n, count,   \
+                          flags);                                                                 \
     }
 TUTTI_VECTOR_REDUCTIONS(VEC_KERNEL)
 
+#define VEC_SCALE(element, wide, datatypes)                                                    \
+    VEC_CALLED void scale_##element(void *dst, const void *src, size_t bytes, uint64_t factor) \
+    {                                                                                          \
+        vec_scale(&PROD_##element##_row, wide##_BYTES, dst, src, bytes, factor);               \
+    }
+TUTTI_SCALES(VEC_SCALE)
+
 #define VEC_ENTRY(OP, element, combine, finish, datatypes) OP##_##element,
-#define VEC_KERNELS(usable_fn)                                                                  \
-    {                                                                                           \
-        .usable = (usable_fn), .copy = vec_copy, .rows = { TUTTI_VECTOR_REDUCTIONS(VEC_ENTRY) } \
+#define VEC_SCALE_ENTRY(element, wide, datatypes)          scale_##element,
+#define VEC_KERNELS(usable_fn)                                                                 \
+    {                                                                                          \
+        .usable = (usable_fn), .copy = vec_copy, .rows = {TUTTI_VECTOR_REDUCTIONS(VEC_ENTRY)}, \
+        .scales = {TUTTI_SCALES(VEC_SCALE_ENTRY)},                                             \
     }
 
 #endif

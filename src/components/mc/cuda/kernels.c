@@ -17,10 +17,13 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 
 #define KERNEL_NAME(OP, element, combine, finish, datatypes) "tutti_" #OP "_" #element,
+#define CUT_NAME(OP, element) \
+    [CUDA_KERNEL_CUT + TUTTI_ROW_##OP##_##element] = "tutti_cut_" #OP "_" #element,
+#define SCALED_NAME(element, wide, datatypes) \
+    [CUDA_KERNEL_SCALED + TUTTI_SCALE_##element] = "tutti_scaled_" #element,
 static const char *const kernel_names[CUDA_KERNELS] = {
     TUTTI_GPU_REDUCTIONS(KERNEL_NAME)[CUDA_KERNEL_COPY] = "tutti_copy",
-    [CUDA_KERNEL_SWAP]                                  = "tutti_swap",
-};
+    [CUDA_KERNEL_SWAP] = "tutti_swap", CUDA_CUT_ROWS(CUT_NAME) TUTTI_SCALES(SCALED_NAME)};
 
 const char *cuda_kernel_name(unsigned kernel)
 {
@@ -48,11 +51,21 @@ void cuda_launch_reduce(cuda_launch_t *launch, const tutti_reduction_t *reductio
                         unsigned targets, unsigned flags)
 {
     const uint32_t divisor = tutti_reduction_divisor(reduction, flags);
+    const unsigned row     = tutti_row_find(reduction->datatype, reduction->op);
+    const bool     cut     = sources > TUTTI_FOLD_RANKS && kernel_names[CUDA_KERNEL_CUT + row];
     if (sources == 1 && divisor == 1)
         cuda_launch_copy(launch, targets);
     else
-        launch_begin(launch, tutti_row_find(reduction->datatype, reduction->op), sources, targets,
-                     divisor);
+        launch_begin(launch, cut ? CUDA_KERNEL_CUT + row : row, sources, targets, divisor);
+}
+
+void cuda_launch_scaled(cuda_launch_t *launch, ucc_datatype_t datatype, unsigned sources,
+                        unsigned targets, const uint64_t *factors)
+{
+    launch_begin(launch, CUDA_KERNEL_SCALED + tutti_scale_row_find(datatype), sources, targets, 1);
+    launch->factors = launch->work.sources;
+    memcpy(launch->work.words + CUDA_WORK_WORDS - launch->factors, factors,
+           launch->factors * sizeof(*factors));
 }
 
 void cuda_launch_copy(cuda_launch_t *launch, unsigned targets)
@@ -72,7 +85,7 @@ bool cuda_launch_add(cuda_launch_t *launch, const uint64_t *sources, const uint6
     const size_t ranges = (size_t)work->sources + work->targets, at = launch->jobs * (1 + ranges);
     if (bytes == 0)
         return true;
-    if (at + 1 + ranges > CUDA_WORK_WORDS)
+    if (at + 1 + ranges + launch->factors > CUDA_WORK_WORDS)
         return false;
     work->words[at] = bytes;
     for (size_t k = 0; k < ranges; k++) {

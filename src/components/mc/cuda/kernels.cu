@@ -1,4 +1,4 @@
-/* The GPU's kernels: a copy, a swap, and one for each row of the table of reductions.
+/* The GPU's kernels: a copy, a swap, and those that the tables of utils/reductions.h generate.
  *
  * A thread takes a chunk of 16 bytes from each range of its job. Chunks follow the alignment of the
  * job's last range, so stores are whole and coalesced; a source that is aligned otherwise is read
@@ -11,6 +11,9 @@ namespace
 
 /* Sources whose loads are in flight together. */
 constexpr unsigned GROUP = 4;
+
+constexpr unsigned MOST_CUTS = 5;
+static_assert(TUTTI_FOLD_RANKS << MOST_CUTS >= CUDA_WORK_WORDS, "any job's sources fit the stack");
 
 struct Chunk {
     uint64_t at;    /* In each range. */
@@ -166,6 +169,13 @@ template <class Row> struct Sums {
         }
     }
 
+    __device__ __forceinline__ void join_after(const Sums &left)
+    {
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++)
+            lanes[lane] = Row::fold(left.lanes[lane], lanes[lane]);
+    }
+
     __device__ __forceinline__ uint4 finish(uint32_t divisor)
     {
         if (divisor > 1)
@@ -180,30 +190,92 @@ template <class Row> struct Sums {
     }
 };
 
-template <class Row> __device__ __forceinline__ void reduce(const cuda_work_t &work)
+/* How a kernel takes its sources: as they are, or each times its factor. */
+struct Unscaled {
+    static __device__ __forceinline__ uint4 input(const cuda_work_t &, unsigned, uint4 x)
+    {
+        return x;
+    }
+};
+
+template <class Product> struct Scaled {
+    static __device__ __forceinline__ uint4 input(const cuda_work_t &work, unsigned k, uint4 x)
+    {
+        const uint64_t          word = work.words[CUDA_WORK_WORDS - work.sources + k];
+        typename Product::Value factor;
+        memcpy(&factor, &word, sizeof(factor));
+        Sums<Product> products;
+        products.fold(x, true);
+#pragma unroll
+        for (auto &lane : products.lanes)
+            lane = Product::fold(lane, factor);
+        return products.finish(1);
+    }
+};
+
+/* Folds one chunk of some sources from left to right. */
+template <class Row, class Take>
+__device__ __forceinline__ Sums<Row> fold(const cuda_work_t &work, const Job &job, uint64_t place,
+                                          tutti_group_t run)
 {
-    const Job      job(work, Row::BYTES);
-    const unsigned sources = work.sources;
-    for (uint64_t place = Job::first(); place < job.end; place += Job::stride()) {
-        Sums<Row> sums;
-        if (job.plain(place)) {
+    Sums<Row> sums;
+    if (job.plain(place)) {
 #pragma unroll 1
-            for (unsigned done = 0; done < sources; done += GROUP) {
-                uint4 inputs[GROUP] = {};
+        for (unsigned done = run.first; done < run.end; done += GROUP) {
+            uint4 inputs[GROUP] = {};
 #pragma unroll
-                for (unsigned k = 0; k < GROUP; k++)
-                    if (done + k < sources)
-                        inputs[k] = global<uint4>(job.sources[done + k] + place - job.skew);
+            for (unsigned k = 0; k < GROUP; k++)
+                if (done + k < run.end)
+                    inputs[k] = global<uint4>(job.sources[done + k] + place - job.skew);
 #pragma unroll
-                for (unsigned k = 0; k < GROUP; k++)
-                    if (done + k < sources)
-                        sums.fold(inputs[k], k == 0 && done == 0);
-            }
-        } else {
-#pragma unroll 1
-            for (unsigned k = 0; k < sources; k++)
-                sums.fold(load_any(job.sources[k], job.chunk(place)), k == 0);
+            for (unsigned k = 0; k < GROUP; k++)
+                if (done + k < run.end)
+                    sums.fold(Take::input(work, done + k, inputs[k]), k == 0 && done == run.first);
         }
+    } else {
+#pragma unroll 1
+        for (unsigned k = run.first; k < run.end; k++)
+            sums.fold(Take::input(work, k, load_any(job.sources[k], job.chunk(place))),
+                      k == run.first);
+    }
+    return sums;
+}
+
+/* Follows utils/grouping.h. A first half's result waits on a stack until the second is complete. */
+template <class Row, class Take>
+__device__ __forceinline__ Sums<Row> fold_with_cuts(const cuda_work_t &work, const Job &job,
+                                                    uint64_t place)
+{
+    union Stack {
+        __device__ Stack() {} /* So that it is not zeroed. */
+        Sums<Row>  halves[MOST_CUTS];
+    } stack;
+    unsigned waiting = 0;
+    for (unsigned next = 0;;) {
+        tutti_group_t run       = {0, work.sources};
+        unsigned      completes = 0; /* The second halves that end with this run. */
+        while (run.end - run.first > TUTTI_FOLD_RANKS) {
+            const uint32_t middle = tutti_group_middle(run);
+            completes             = next < middle ? 0 : completes + 1;
+            run = next < middle ? tutti_group_t{run.first, middle} : tutti_group_t{middle, run.end};
+        }
+        Sums<Row> sums = fold<Row, Take>(work, job, place, run);
+#pragma unroll 1
+        for (; completes; completes--)
+            sums.join_after(stack.halves[--waiting]);
+        if ((next = run.end) == work.sources)
+            return sums;
+        stack.halves[waiting++] = sums;
+    }
+}
+
+template <class Row, bool cuts, class Take = Unscaled>
+__device__ __forceinline__ void reduce(const cuda_work_t &work)
+{
+    const Job job(work, Row::BYTES);
+    for (uint64_t place = Job::first(); place < job.end; place += Job::stride()) {
+        Sums<Row> sums = cuts ? fold_with_cuts<Row, Take>(work, job, place)
+                              : fold<Row, Take>(work, job, place, {0, work.sources});
         store_targets<false>(work, job, place, sums.finish(work.divisor));
     }
     announce(work);
@@ -252,6 +324,20 @@ KERNEL(swap)
     };                                                                                         \
     KERNEL(OP##_##element)                                                                     \
     {                                                                                          \
-        reduce<OP##_##element>(work);                                                          \
+        reduce<OP##_##element, false>(work);                                                   \
     }
 TUTTI_GPU_REDUCTIONS(REDUCE_KERNEL)
+
+#define CUT_KERNEL(OP, element)             \
+    KERNEL(cut_##OP##_##element)            \
+    {                                       \
+        reduce<OP##_##element, true>(work); \
+    }
+CUDA_CUT_ROWS(CUT_KERNEL)
+
+#define SCALED_KERNEL(element, wide, datatypes)                    \
+    KERNEL(scaled_##element)                                       \
+    {                                                              \
+        reduce<SUM_##element, true, Scaled<PROD_##element>>(work); \
+    }
+TUTTI_SCALES(SCALED_KERNEL)

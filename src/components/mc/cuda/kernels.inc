@@ -9,7 +9,7 @@ CUDA_ARCHS = $(shell $(NVCC) --list-gpu-code | sort -V | \
 cuda_ptx = compute_$(firstword $(CUDA_ARCHS))
 
 $(cuda_fatbin): src/components/mc/cuda/kernels.cu src/components/mc/cuda/kernels.h \
-		src/utils/elements.h src/utils/reductions.h
+		src/utils/elements.h src/utils/grouping.h src/utils/reductions.h
 	@$(MKDIR_P) $(@D)
 	$(AM_V_GEN)$(NVCC) -std=c++17 -I$(srcdir)/src --fmad=false -Wno-deprecated-gpu-targets \
 		-arch=$(cuda_ptx) -code=$(cuda_ptx) $(CUDA_ARCHS:%=-code=sm_%) -Xfatbin -compress-all \

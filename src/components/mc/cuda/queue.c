@@ -163,14 +163,26 @@ static bool queue_same_shape(const tutti_job_t *a, const tutti_job_t *b)
            a->n_sources == b->n_sources && a->n_targets == b->n_targets;
 }
 
+static bool queue_same_factors(const cuda_launch_t *launch, const tutti_job_t *job)
+{
+    if (!job->factors || !launch->factors)
+        return !job->factors && !launch->factors;
+    return memcmp(job->factors, launch->work.words + CUDA_WORK_WORDS - launch->factors,
+                  launch->factors * sizeof(*job->factors)) == 0;
+}
+
 void cuda_queue_add(tutti_queue_t *queue, const tutti_job_t *job)
 {
     cuda_launch_t *launch = &queue->launch;
-    if (job->bytes == 0 || (queue->open && queue_same_shape(job, &queue->shape) &&
-                            cuda_launch_add(launch, job->sources, job->targets, job->bytes)))
+    if (job->bytes == 0 ||
+        (queue->open && queue_same_shape(job, &queue->shape) && queue_same_factors(launch, job) &&
+         cuda_launch_add(launch, job->sources, job->targets, job->bytes)))
         return;
     queue_launch(queue);
-    if (job->kind == TUTTI_JOB_REDUCE)
+    if (job->kind == TUTTI_JOB_REDUCE && job->factors)
+        cuda_launch_scaled(launch, job->reduction->datatype, job->n_sources, job->n_targets,
+                           job->factors);
+    else if (job->kind == TUTTI_JOB_REDUCE)
         cuda_launch_reduce(launch, job->reduction, job->n_sources, job->n_targets, job->flags);
     else if (job->kind == TUTTI_JOB_COPY)
         cuda_launch_copy(launch, job->n_targets);

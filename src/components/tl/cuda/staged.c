@@ -12,6 +12,7 @@
 #include "components/tl/cuda/elect.h"
 #include "components/tl/cuda/flow.h"
 #include "components/tl/cuda/step.h"
+#include "utils/reductions.h"
 
 #define STAGED_CHUNK_ALIGNMENT 256
 
@@ -25,12 +26,12 @@ typedef struct staged_part {
     size_t              offset, bytes;
 } staged_part_t;
 
-/* A running total in a half type would be rounded at each rank. Instead each leaves its input, and
- * the last one adds them all, as the other paths do. */
+/* A running total of small floats would be rounded at each rank, and a large team's grouping is no
+ * running total. Instead each leaves its input, and the last one reduces them all. */
 static bool staged_keeps_total(const tutti_call_t *call)
 {
-    return call->reduction.datatype != UCC_DT_FLOAT16 &&
-           call->reduction.datatype != UCC_DT_BFLOAT16;
+    return tutti_reduction_widening(&call->reduction) == 1 &&
+           (call->size <= TUTTI_FOLD_RANKS || !tutti_reduction_is_grouped(&call->reduction));
 }
 
 static uint32_t staged_buffers(const cuda_team_t *team, const tutti_call_t *call)
