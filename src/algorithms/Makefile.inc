@@ -1,22 +1,23 @@
 # The plans and the cost model. They touch no memory and no wire, so tools and tests link them too.
 plan_sources = \
 	src/algorithms/bruck.c \
+	src/algorithms/butterfly.c \
 	src/algorithms/catalog.c src/algorithms/catalog.h \
 	src/algorithms/cost.c src/algorithms/cost.h \
-	src/algorithms/layout.h \
+	src/algorithms/layout.c src/algorithms/layout.h \
 	src/algorithms/linear.c \
 	src/algorithms/method.h \
 	src/algorithms/pipeline.c \
 	src/algorithms/plan.c src/algorithms/plan.h \
 	src/algorithms/recursive.c \
 	src/algorithms/ring.c \
+	src/algorithms/stages.c \
 	src/algorithms/tiered.c src/algorithms/tiered.h \
 	src/algorithms/tree.c
 
 libucc_sources += $(plan_sources) \
 	src/algorithms/executor.c src/algorithms/executor.h \
 	src/algorithms/scratch.c src/algorithms/scratch.h \
-	src/algorithms/layout.c \
 	src/algorithms/tiers.c src/algorithms/tiers.h
 
 simulator_sources = $(plan_sources) src/utils/text.c \

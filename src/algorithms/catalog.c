@@ -33,7 +33,7 @@
 #define CHAIN_HELP     "chain, pipelined"
 #define RING_HELP      "ring"
 #define WINDOW_HELP    "each block straight to its rank, a window of peers at a time"
-#define DIRECT_HELP    "each rank reduces its share of all inputs at once, in rank order"
+#define DIRECT_HELP    "each rank reduces its share of all inputs at once"
 
 static const tutti_algorithm_t allgather[] = {
     GROUP("knomial", tutti_recursive_allgather, "recursive multiplying"),
@@ -53,7 +53,7 @@ static const tutti_algorithm_t allgatherv[] = {
     {0}};
 
 static const tutti_algorithm_t allreduce[] = {
-    GROUP("knomial", tutti_recursive_allreduce, "recursive doubling and multiplying"),
+    GROUP("knomial", tutti_doubling_allreduce, "recursive doubling and multiplying"),
     GROUP("sra_knomial", tutti_rabenseifner_allreduce, "recursive reduce-scatter, then allgather"),
     ALIAS("sliding_window", tutti_rabenseifner_allreduce, ALL, "direct"),
     PLAIN("dbt", tutti_two_trees_allreduce, TWO_TREES_HELP),
@@ -75,7 +75,7 @@ static const tutti_algorithm_t alltoallv[] = {
     {0}};
 
 static const tutti_algorithm_t barrier[] = {
-    GROUP("knomial", tutti_recursive_allreduce, "recursive doubling and multiplying"),
+    GROUP("knomial", tutti_doubling_allreduce, "recursive doubling and multiplying"),
     GROUP("dissemination", tutti_dissemination, "dissemination"),
     GROUP("tree", tutti_tree_allreduce, "up and down a k-nomial tree"),
     {0}};
@@ -103,13 +103,14 @@ static const tutti_algorithm_t reduce[] = {
     PLAIN("dbt", tutti_two_trees_reduce, TWO_TREES_HELP),
     GROUP("srg", tutti_rabenseifner_reduce, "recursive reduce-scatter, then gather"),
     PLAIN("chain", tutti_chain_reduce, CHAIN_HELP),
-    ALL("direct", tutti_rabenseifner_reduce, DIRECT_HELP),
+    ALL("direct", tutti_direct_reduce,
+        "each rank but the root reduces its share of all inputs at once"),
     {0}};
 
 static const tutti_algorithm_t reduce_scatter[] = {
     PLAIN("ring", tutti_ring_reduce_scatter, RING_HELP),
-    GROUP("knomial", tutti_recursive_reduce_scatter, "recursive halving"),
-    ALL("direct", tutti_recursive_reduce_scatter, DIRECT_HELP),
+    GROUP("knomial", tutti_halving_reduce_scatter, "recursive halving"),
+    ALL("direct", tutti_halving_reduce_scatter, DIRECT_HELP),
     {0}};
 
 static const tutti_algorithm_t scatter[] = {GROUP("knomial", tutti_tree_scatter, TREE_HELP),
@@ -142,6 +143,11 @@ const char *tutti_algorithm_help(const tutti_algorithm_t *algorithm)
     return algorithm->help;
 }
 
+bool tutti_algorithm_keeps_bits(const tutti_algorithm_t *algorithm)
+{
+    return algorithm->method->keeps_grouping;
+}
+
 bool tutti_algorithm_find(ucc_coll_type_t type, const char *text, tutti_choice_t *choice)
 {
     char copy[MAX_TEXT_BYTES];
@@ -166,11 +172,4 @@ bool tutti_algorithm_find(ucc_coll_type_t type, const char *text, tutti_choice_t
            choice->radix <= MAX_RADIX &&
            ((found->radix == TUTTI_RADIX_GROUP && choice->radix >= 2) ||
             (found->radix == TUTTI_RADIX_WINDOW && choice->radix >= 1));
-}
-
-const tutti_algorithm_t *tutti_algorithm_in_rank_order(ucc_coll_type_t type)
-{
-    tutti_choice_t choice;
-    tutti_algorithm_find(type, "direct", &choice);
-    return choice.algorithm;
 }

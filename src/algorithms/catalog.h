@@ -20,8 +20,7 @@ const tutti_algorithm_t *tutti_algorithm_at(ucc_coll_type_t type, unsigned index
 const char              *tutti_algorithm_name(const tutti_algorithm_t *algorithm);
 const char              *tutti_algorithm_help(const tutti_algorithm_t *algorithm);
 
-/* For a reducing collective: the algorithm whose bits equal one reduction of all inputs in rank
- * order, as a direct path computes it. NULL for the other collectives. */
-const tutti_algorithm_t *tutti_algorithm_in_rank_order(ucc_coll_type_t type);
+/* Whether, with its radix left to the cost model, it gives the bits that the default gives. */
+bool tutti_algorithm_keeps_bits(const tutti_algorithm_t *algorithm);
 
 #endif

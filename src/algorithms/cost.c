@@ -2,11 +2,13 @@
 #include "algorithms/cost.h"
 
 #include "algorithms/method.h"
+#include "utils/grouping.h"
 
 #include <sys/param.h>
 
-#define MAX_RADICES 6
-/* No rank is asked to serve more peers at once, unless the user or rank order demands it. */
+#define MAX_RADICES 7
+/* No rank is asked to serve more peers at once, or twice as many in a grouped reduction, unless the
+ * user demands it. */
 #define MAX_FAN 16
 /* Shorter slices gain too little overlap to pay for their plans. */
 #define MIN_SLICE ((size_t)64 << 10)
@@ -85,6 +87,45 @@ static size_t block_bytes(const tutti_problem_t *problem)
     return problem->type & TUTTI_VECTOR_TYPES ? problem->bytes : problem->bytes / problem->size;
 }
 
+/* A user's terms stay in rank order. Where machines interleave, each rank thus counts as one. */
+bool tutti_cost_in_stages(const tutti_problem_t *problem, tutti_choice_t choice)
+{
+    return problem->grouped && problem->spread.machines > 1 && problem->spread.most > 1 &&
+           (problem->spread.consecutive || !problem->in_rank_order) &&
+           choice.algorithm->method->keeps_grouping;
+}
+
+/* Any group of machines is one of the grouping. On one machine, a method must not cut a run that is
+ * short enough for one fold. */
+bool tutti_cost_keeps_bits(const tutti_problem_t *problem, tutti_choice_t choice)
+{
+    if (!problem->grouped || !choice.algorithm->method->keeps_grouping)
+        return !problem->grouped;
+    return problem->spread.machines > 1 || tutti_group_depth(problem->size, choice.radix) <=
+                                               tutti_group_depth(problem->size, TUTTI_FOLD_RANKS);
+}
+
+/* The ranks that run the method. */
+static uint32_t method_size(const tutti_problem_t *problem, tutti_choice_t choice)
+{
+    return tutti_cost_in_stages(problem, choice) ? problem->spread.machines : problem->size;
+}
+
+size_t tutti_cost_room(const tutti_problem_t *problem, tutti_choice_t choice)
+{
+    const tutti_method_t *method   = choice.algorithm->method;
+    const tutti_spread_t  spread   = problem->spread;
+    const bool            stages   = tutti_cost_in_stages(problem, choice);
+    const unsigned        widening = MAX(problem->widening, 1);
+    const size_t          blocks   = stages ? (size_t)spread.machines * spread.most : problem->size;
+    const size_t slices = method->room.fixed + (size_t)method->room.per_radix * choice.radix +
+                          method->room.per_rank * blocks;
+    const size_t local = stages ? tutti_stages_room(spread.most, widening) : 0;
+    /* Each shrunken sum is widened before it is weighed. */
+    return slices * widening * (problem->shrinks ? 2 : 1) +
+           local * (problem->type & TUTTI_VECTOR_TYPES ? 1 : problem->size);
+}
+
 /* The link as one rank has it, where each machine has several. They share it, unless only the root
  * needs it. And a block that goes straight to a neighbour does not take it. */
 static tutti_link_t link_share(const tutti_problem_t *problem)
@@ -107,16 +148,22 @@ static uint64_t predict(const tutti_problem_t *problem, tutti_choice_t choice, s
 {
     const size_t   bytes     = block_bytes(problem);
     const uint64_t fragments = MAX(howmany(bytes, slice), 1);
-    tutti_link_t   link      = link_share(problem);
+    const bool     stages    = tutti_cost_in_stages(problem, choice);
+    tutti_link_t   link      = stages ? *tutti_link(problem->net) : link_share(problem);
     if (!(problem->type & REDUCING_TYPES))
         link.cached_bytes = SIZE_MAX; /* Nobody reads it next. */
-    tutti_cost_t cost = {.link   = &link,
-                         .size   = problem->size,
-                         .radix  = choice.radix,
-                         .bytes  = bytes / fragments,
-                         .sliced = fragments > 1};
+    tutti_cost_t cost = {.link     = &link,
+                         .size     = method_size(problem, choice),
+                         .widening = MAX(problem->widening, 1),
+                         .radix    = choice.radix,
+                         .bytes    = bytes / fragments,
+                         .sliced   = fragments > 1};
+    if (stages && !(problem->type & TUTTI_VECTOR_TYPES))
+        cost.bytes *= problem->spread.most;
     if (problem->size > 1)
         choice.algorithm->method->estimate(&cost);
+    if (stages)
+        tutti_stages_estimate(&cost, problem->type, problem->spread.most);
     const uint64_t work = cost.link->overlaps ? MAX(cost.wire, cost.cpu) : cost.wire + cost.cpu;
     const uint64_t held = cost.held ? cost.held : cost.path;
     return cost.path + (fragments - 1) * MAX(work, held / MIN(problem->lanes, TUTTI_ACTIVE_LANES));
@@ -125,12 +172,10 @@ static uint64_t predict(const tutti_problem_t *problem, tutti_choice_t choice, s
 static tutti_estimate_t estimate_with_best_slice(const tutti_problem_t *problem,
                                                  tutti_choice_t         choice)
 {
-    const tutti_method_t *method = choice.algorithm->method;
-    const size_t          unit   = problem->element_bytes;
-    const size_t slices = method->room.fixed + (size_t)method->room.per_radix * choice.radix +
-                          (size_t)method->room.per_rank * problem->size;
-    tutti_estimate_t best = {choice, 0, UINT64_MAX};
-    size_t           most = (size_t)1 << (63 - __builtin_clzll(MAX(LANE_BUDGET / slices, 1)));
+    const size_t     unit   = problem->element_bytes;
+    const size_t     slices = tutti_cost_room(problem, choice);
+    tutti_estimate_t best   = {choice, 0, UINT64_MAX};
+    size_t           most   = (size_t)1 << (63 - __builtin_clzll(MAX(LANE_BUDGET / slices, 1)));
     do {
         const size_t   slice = MAX(most - most % unit, unit);
         const uint64_t time  = predict(problem, choice, slice);
@@ -147,17 +192,21 @@ static tutti_estimate_t estimate_with_best_slice(const tutti_problem_t *problem,
 static unsigned radices_list(const tutti_problem_t *problem, tutti_choice_t choice,
                              unsigned radices[MAX_RADICES])
 {
-    static const unsigned    groups[MAX_RADICES]  = {2, 3, 4, 8, MAX_FAN};
+    static const unsigned groups[MAX_RADICES] = {2, 3, 4, 8, MAX_FAN};
+    /* Where the ring is ruled out, larger groups make a spare rank's share of the work smaller. */
+    static const unsigned    grouped[MAX_RADICES] = {2, 3, 4, 8, MAX_FAN, 2 * MAX_FAN};
     static const unsigned    windows[MAX_RADICES] = {1, 4, MAX_FAN};
     const tutti_radix_kind_t kind                 = choice.algorithm->radix;
-    const unsigned most = MAX(kind == TUTTI_RADIX_WINDOW ? problem->size - 1 : problem->size, 1);
+    const unsigned most = MAX(method_size(problem, choice) - (kind == TUTTI_RADIX_WINDOW), 1);
     if (kind == TUTTI_RADIX_NONE || kind == TUTTI_RADIX_ALL || choice.radix) {
         radices[0] = kind == TUTTI_RADIX_NONE  ? 0
                      : kind == TUTTI_RADIX_ALL ? most
                                                : MIN(choice.radix, most);
         return 1;
     }
-    const unsigned *tried = kind == TUTTI_RADIX_GROUP ? groups : windows;
+    const unsigned *tried = kind != TUTTI_RADIX_GROUP ? windows
+                            : problem->grouped        ? grouped
+                                                      : groups;
     unsigned        count = 0;
     for (; tried[count] && (count == 0 || tried[count - 1] < most); count++)
         radices[count] = MIN(tried[count], most);
@@ -169,17 +218,25 @@ static unsigned estimates_list(const tutti_problem_t *problem, tutti_choice_t ch
 {
     unsigned       radices[MAX_RADICES];
     const unsigned listed = radices_list(problem, choice, radices);
-    const unsigned count  = MIN(listed, room);
-    for (unsigned i = 0; i < count; i++)
-        estimates[i] =
-            estimate_with_best_slice(problem, (tutti_choice_t){choice.algorithm, radices[i]});
+    /* The model picks no radix that would change the bits. */
+    const bool picks = !choice.radix && choice.algorithm->method->keeps_grouping;
+    unsigned   count = 0;
+    for (unsigned i = 0; i < listed && count < room; i++) {
+        choice.radix = radices[i];
+        if (!picks || tutti_cost_keeps_bits(problem, choice))
+            estimates[count++] = estimate_with_best_slice(problem, choice);
+    }
     return count;
 }
 
-static bool keeps_promise(const tutti_problem_t *problem, const tutti_algorithm_t *algorithm)
+static bool is_candidate(const tutti_problem_t *problem, const tutti_algorithm_t *algorithm)
 {
-    return !problem->in_rank_order || algorithm->method->in_rank_order ||
-           algorithm->radix == TUTTI_RADIX_ALL;
+    if (algorithm->alias || (problem->grouped && !algorithm->method->keeps_grouping))
+        return false;
+    /* But for reduce, one round for all is a radix of an earlier entry. */
+    return algorithm->radix != TUTTI_RADIX_ALL ||
+           (problem->type == UCC_COLL_TYPE_REDUCE && problem->grouped &&
+            method_size(problem, (tutti_choice_t){algorithm, 0}) <= MAX_FAN + 1);
 }
 
 unsigned tutti_cost_candidates(const tutti_problem_t *problem, tutti_estimate_t *estimates,
@@ -188,9 +245,7 @@ unsigned tutti_cost_candidates(const tutti_problem_t *problem, tutti_estimate_t 
     const tutti_algorithm_t *algorithm;
     unsigned                 count = 0;
     for (unsigned index = 0; (algorithm = tutti_algorithm_at(problem->type, index)); index++) {
-        /* One round for all is a radix of an earlier entry, so it is only a last resort. */
-        if (algorithm->alias || !keeps_promise(problem, algorithm) ||
-            (algorithm->radix == TUTTI_RADIX_ALL && count > 0))
+        if (!is_candidate(problem, algorithm))
             continue;
         count += estimates_list(problem, (tutti_choice_t){algorithm, 0}, estimates + count,
                                 room - count);
@@ -201,7 +256,9 @@ unsigned tutti_cost_candidates(const tutti_problem_t *problem, tutti_estimate_t 
 tutti_estimate_t tutti_cost_choose(const tutti_problem_t *problem, tutti_choice_t wanted)
 {
     tutti_estimate_t estimates[TUTTI_MAX_CANDIDATES];
-    const unsigned   count = wanted.algorithm && keeps_promise(problem, wanted.algorithm)
+    const bool       allowed =
+        wanted.algorithm && (!problem->in_rank_order || wanted.algorithm->method->keeps_grouping);
+    const unsigned   count = allowed
                                  ? estimates_list(problem, wanted, estimates, TUTTI_MAX_CANDIDATES)
                                  : tutti_cost_candidates(problem, estimates, TUTTI_MAX_CANDIDATES);
     tutti_estimate_t best  = {.picoseconds = UINT64_MAX};

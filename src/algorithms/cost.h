@@ -5,6 +5,7 @@
 #define TUTTI_ALGORITHMS_COST_H
 
 #include "algorithms/catalog.h"
+#include "algorithms/layout.h"
 
 #define TUTTI_MAX_LANES 4
 /* The fragments on the other lanes have only posted their early receives. Over TCP, an alltoall of
@@ -38,6 +39,12 @@ typedef struct tutti_problem {
     unsigned        lanes;
     bool            in_rank_order; /* A user's reduction, which may not commute. */
     uint32_t        sharing; /* Ranks that share one machine's link to the others, if several do. */
+
+    /* The rest is set for a reduction whose result depends on the order of its terms. */
+    bool           grouped;
+    bool           shrinks; /* Among machines with several ranks: see utils/reductions.h. */
+    unsigned       widening;
+    tutti_spread_t spread;
 } tutti_problem_t;
 
 typedef struct tutti_estimate {
@@ -47,8 +54,15 @@ typedef struct tutti_estimate {
 } tutti_estimate_t;
 
 /* Fills in what `wanted` leaves open with whatever is fastest. An algorithm that would reorder a
- * reduction against `in_rank_order` is passed over. */
+ * reduction against `in_rank_order` is passed over. Only `wanted` can change a result's bits. */
 tutti_estimate_t tutti_cost_choose(const tutti_problem_t *problem, tutti_choice_t wanted);
+
+/* Whether the choice, which has its radix, follows the grouping of utils/grouping.h. */
+bool tutti_cost_keeps_bits(const tutti_problem_t *problem, tutti_choice_t choice);
+/* Whether it runs among the machines' leaders: see stages.c. */
+bool tutti_cost_in_stages(const tutti_problem_t *problem, tutti_choice_t choice);
+/* The most scratch memory that a rank takes for one fragment, in slices. */
+size_t tutti_cost_room(const tutti_problem_t *problem, tutti_choice_t choice);
 
 #define TUTTI_MAX_CANDIDATES 48
 

@@ -5,6 +5,7 @@
 
 #include "algorithms/method.h"
 #include "algorithms/scratch.h"
+#include "utils/reductions.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -39,9 +40,17 @@ typedef struct lane {
     tutti_plan_t        built;
 } lane_t;
 
-/* All that a call's choice depends on and, where it has no spans, its plan. */
+/* Which ranks of which layout a grouped reduction spans. It is all zero for any other call. */
+typedef struct placement {
+    uint64_t layout;
+    uint32_t first;
+    int32_t  stride;
+} placement_t;
+
+/* All that a call's choice depends on and, where it has no spans or weights, its plan. */
 typedef struct shape {
     size_t                   bytes, src_bytes, dst_bytes, element_bytes;
+    placement_t              placement;
     const tutti_algorithm_t *algorithm;
     uint32_t                 radix, type, rank, size, root, sharing;
     uint16_t                 net, lanes, traits, spans;
@@ -50,6 +59,7 @@ typedef struct shape {
 typedef struct recipe {
     shape_t          shape;
     tutti_estimate_t estimate;
+    bool             spans_machines, in_stages;
     bool             planned; /* `plan` is the whole call's. */
     tutti_plan_t     plan;
 } recipe_t;
@@ -66,6 +76,8 @@ struct tutti_executor {
     lane_t   lanes[TUTTI_MAX_LANES];
     recipe_t recipes[RECIPES];
     tutti_builder_t builder;
+    tutti_layout_t  subset;    /* The layout of the last active set that needed one, */
+    placement_t     subset_of; /* and which that was. */
 };
 
 tutti_executor_t *tutti_executor_create(void)
@@ -90,6 +102,7 @@ void tutti_executor_destroy(tutti_executor_t *executor)
     for (unsigned i = 0; i < RECIPES; i++)
         tutti_plan_free(&executor->recipes[i].plan);
     tutti_builder_free(&executor->builder);
+    tutti_layout_free(&executor->subset);
     free((void *)executor->inputs);
     free(executor->sent);
     free(executor);
@@ -109,17 +122,67 @@ static bool is_users_reduction(const tutti_call_t *call)
            (call->reduction.datatype & UCC_DATATYPE_CLASS_MASK) == UCC_DATATYPE_GENERIC;
 }
 
+static bool is_grouped(const tutti_call_t *call)
+{
+    return call->reduction.run && tutti_reduction_is_grouped(&call->reduction);
+}
+
 tutti_problem_t tutti_executor_problem(const tutti_call_t *call, const tutti_wire_t *wire)
 {
-    return (tutti_problem_t){.type  = call->type,
-                             .size  = call->size,
-                             .bytes = call->bytes,
-                             .element_bytes =
-                                 call->reduction.run ? call->reduction.element_bytes : 1,
-                             .net           = wire->net,
-                             .lanes         = wire->lanes,
-                             .in_rank_order = is_users_reduction(call),
-                             .sharing       = wire->sharing};
+    tutti_problem_t problem = {.type  = call->type,
+                               .size  = call->size,
+                               .bytes = call->bytes,
+                               .element_bytes =
+                                   call->reduction.run ? call->reduction.element_bytes : 1,
+                               .net           = wire->net,
+                               .lanes         = wire->lanes,
+                               .in_rank_order = is_users_reduction(call),
+                               .sharing       = wire->sharing};
+    if ((problem.grouped = is_grouped(call))) {
+        problem.shrinks  = call->weights != NULL;
+        problem.widening = tutti_reduction_widening(&call->reduction);
+        problem.spread   = wire->net == TUTTI_NET_SHARED_MEMORY
+                               ? (tutti_spread_t){1, call->size, true}
+                               : (tutti_spread_t){call->size, 1, true};
+    }
+    return problem;
+}
+
+static placement_t placement_of(const tutti_call_t *call, const tutti_wire_t *wire)
+{
+    return wire->layout && is_grouped(call)
+               ? (placement_t){wire->layout->id, wire->first, wire->stride}
+               : (placement_t){0};
+}
+
+/* The layout of the call's own ranks. NULL, with a line, if memory runs out. */
+static const tutti_layout_t *layout_find(tutti_executor_t *executor)
+{
+    const tutti_wire_t *wire      = executor->wire;
+    const uint32_t      size      = executor->call->size;
+    const placement_t   placement = placement_of(executor->call, wire);
+    if (size == wire->layout->size && wire->stride == 1)
+        return wire->layout;
+    if (size == executor->subset.size &&
+        memcmp(&placement, &executor->subset_of, sizeof(placement)) == 0)
+        return &executor->subset;
+    tutti_layout_free(&executor->subset);
+    executor->subset    = (tutti_layout_t){0};
+    executor->subset_of = placement;
+    return tutti_layout_init_subset(&executor->subset, wire->layout, wire->first, wire->stride,
+                                    size) == UCC_OK
+               ? &executor->subset
+               : NULL;
+}
+
+/* What a plan depends on of a reduction, in 6 bits. */
+static unsigned reduction_traits(const tutti_call_t *call)
+{
+    const unsigned scaled = call->scale.run != NULL;
+    if (!is_grouped(call))
+        return scaled;
+    return scaled | tutti_reduction_shrinks(&call->reduction) << 1 | (call->weights != NULL) << 2 |
+           tutti_reduction_widening(&call->reduction) << 3;
 }
 
 static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutti_choice_t choice)
@@ -127,11 +190,12 @@ static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutt
     const unsigned traits =
         call->in_place | is_users_reduction(call) << 1 | is_off_wire(wire, &call->src) << 2 |
         is_off_wire(wire, &call->dst) << 3 | (call->src.mem_type == UCC_MEMORY_TYPE_HOST) << 4 |
-        (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5;
+        (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5 | reduction_traits(call) << 6;
     return (shape_t){.bytes         = call->bytes,
                      .src_bytes     = call->src.blocks ? call->src.block_bytes : 0,
                      .dst_bytes     = call->dst.blocks ? call->dst.block_bytes : 0,
                      .element_bytes = call->reduction.run ? call->reduction.element_bytes : 1,
+                     .placement     = placement_of(call, wire),
                      .algorithm     = choice.algorithm,
                      .radix         = choice.radix,
                      .type          = call->type,
@@ -142,9 +206,10 @@ static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutt
                      .net           = (uint16_t)wire->net,
                      .lanes         = (uint16_t)wire->lanes,
                      .traits        = (uint16_t)traits,
-                     .spans         = call->src.spans || call->dst.spans};
+                     .spans         = call->src.spans || call->dst.spans || call->weights};
 }
 
+/* NULL, with a line, if memory runs out. */
 static recipe_t *recipe_find(tutti_executor_t *executor, tutti_choice_t choice)
 {
     const tutti_call_t *call  = executor->call;
@@ -155,27 +220,41 @@ static recipe_t *recipe_find(tutti_executor_t *executor, tutti_choice_t choice)
         if (memcmp(&executor->recipes[i].shape, &shape, sizeof(shape)) == 0)
             return &executor->recipes[i];
     }
-    const tutti_problem_t problem = tutti_executor_problem(call, executor->wire);
-    recipe_t             *recipe  = &executor->recipes[executor->oldest_recipe++ % RECIPES];
-    recipe->shape                 = shape;
-    recipe->estimate              = tutti_cost_choose(&problem, choice);
-    recipe->planned               = false;
+    tutti_problem_t problem = tutti_executor_problem(call, executor->wire);
+    if (shape.placement.layout) {
+        const tutti_layout_t *layout = layout_find(executor);
+        if (!layout)
+            return NULL;
+        problem.spread  = layout->spread;
+        problem.shrinks = tutti_reduction_shrinks(&call->reduction);
+    }
+    recipe_t *recipe       = &executor->recipes[executor->oldest_recipe++ % RECIPES];
+    recipe->shape          = shape;
+    recipe->estimate       = tutti_cost_choose(&problem, choice);
+    recipe->spans_machines = problem.spread.machines > 1;
+    recipe->in_stages      = tutti_cost_in_stages(&problem, recipe->estimate.choice);
+    recipe->planned        = false;
     return recipe;
 }
 
 static ucc_status_t lane_plan(tutti_executor_t *executor, lane_t *lane)
 {
-    const tutti_call_t    *call     = executor->call;
-    recipe_t              *recipe   = executor->recipe;
-    const tutti_choice_t   choice   = recipe->estimate.choice;
-    const tutti_fragment_t fragment = {.call        = call,
-                                       .slice       = recipe->estimate.slice,
-                                       .index       = lane->fragment,
-                                       .radix       = choice.radix,
-                                       .least_bytes = executor->wire->least_bytes,
-                                       .early_bytes = EARLY_BYTES,
-                                       .off_wire    = {is_off_wire(executor->wire, &call->src),
-                                                       is_off_wire(executor->wire, &call->dst)}};
+    const tutti_call_t   *call   = executor->call;
+    recipe_t             *recipe = executor->recipe;
+    const tutti_choice_t  choice = recipe->estimate.choice;
+    const tutti_layout_t *layout = recipe->in_stages ? layout_find(executor) : NULL;
+    if (recipe->in_stages && !layout)
+        return UCC_ERR_NO_MEMORY;
+    const tutti_fragment_t fragment = {.call           = call,
+                                       .slice          = recipe->estimate.slice,
+                                       .index          = lane->fragment,
+                                       .radix          = choice.radix,
+                                       .least_bytes    = executor->wire->least_bytes,
+                                       .early_bytes    = EARLY_BYTES,
+                                       .spans_machines = recipe->spans_machines,
+                                       .layout         = layout,
+                                       .off_wire       = {is_off_wire(executor->wire, &call->src),
+                                                          is_off_wire(executor->wire, &call->dst)}};
     const ucc_status_t     status   = tutti_plan_build(&executor->builder, &lane->built,
                                                        choice.algorithm->method->build, &fragment);
     if (status == UCC_OK && executor->fragments == 1 && !recipe->shape.spans &&
@@ -376,6 +455,8 @@ static ucc_status_t step_copy(const tutti_executor_t *executor, const lane_t *la
         const size_t start = lane->fragment * executor->recipe->estimate.slice;
         bytes              = MIN(bytes, MAX(executor->sent[step->peer], start) - start);
     }
+    if (executor->call->scale.run && input.space == TUTTI_SPACE_SRC)
+        return tutti_call_scale(executor->call, to, from, step->bytes);
     if (to == from) /* In place. */
         return UCC_OK;
     if (bytes > SHORT_COPY_BYTES || to_type != UCC_MEMORY_TYPE_HOST ||
@@ -388,12 +469,24 @@ static ucc_status_t step_copy(const tutti_executor_t *executor, const lane_t *la
 static ucc_status_t step_reduce(const tutti_executor_t *executor, const lane_t *lane,
                                 const tutti_step_t *step)
 {
-    const tutti_reduction_t *reduction = &executor->call->reduction;
+    tutti_reduction_t reduction = executor->call->reduction;
+    const size_t      unit =
+        reduction.element_bytes * (step->flags & TUTTI_REDUCE_TO_WIDE ? step->widening : 1);
+    if (step->ranks)
+        reduction.ranks = step->ranks;
     for (uint32_t i = 0; i < step->inputs; i++)
         executor->inputs[i] = address_of(lane, lane->plan->inputs.items[step->first_input + i]);
-    return reduction->run(reduction, address_of(lane, step->at), executor->inputs, step->inputs,
-                          step->bytes / reduction->element_bytes,
-                          step->kind == TUTTI_STEP_REDUCE_FINAL ? TUTTI_REDUCE_FINAL : 0);
+    return reduction.run(&reduction, address_of(lane, step->at), executor->inputs, step->inputs,
+                         step->bytes / unit, step->flags);
+}
+
+static void step_weigh(const lane_t *lane, const tutti_step_t *step)
+{
+    const tutti_scale_fn scale  = tutti_mc_for(UCC_MEMORY_TYPE_HOST)->scale_find(UCC_DT_FLOAT32);
+    const float          weight = (float)step->ranks;
+    uint64_t             factor = 0;
+    memcpy(&factor, &weight, sizeof(weight));
+    scale(address_of(lane, step->at), address_of(lane, step->at), step->bytes, factor);
 }
 
 /* Runs the lane's plan until it ends or has to wait. */
@@ -415,8 +508,10 @@ static ucc_status_t lane_advance(tutti_executor_t *executor, lane_t *lane, bool 
             status = step_copy(executor, lane, lane->next);
             break;
         case TUTTI_STEP_REDUCE:
-        case TUTTI_STEP_REDUCE_FINAL:
             status = step_reduce(executor, lane, lane->next);
+            break;
+        case TUTTI_STEP_WEIGH:
+            step_weigh(lane, lane->next);
             break;
         }
         if (status != UCC_OK)
@@ -447,9 +542,12 @@ ucc_status_t tutti_executor_post(tutti_executor_t *executor, const tutti_call_t 
                                  const tutti_wire_t *wire, tutti_choice_t choice)
 {
     bool moved;
-    executor->call       = call;
-    executor->wire       = wire;
-    executor->recipe     = recipe_find(executor, choice);
+    executor->call   = call;
+    executor->wire   = wire;
+    recipe_t *recipe = recipe_find(executor, choice);
+    if (!recipe)
+        return UCC_ERR_NO_MEMORY;
+    executor->recipe     = recipe;
     executor->fragments  = executor->recipe->planned
                                ? 1
                                : tutti_fragment_count(call, executor->recipe->estimate.slice);

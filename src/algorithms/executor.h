@@ -19,7 +19,12 @@ struct tutti_wire {
     bool        stage_all;   /* No message may point into the caller's buffers. */
     uint32_t    sharing;     /* The most ranks on one machine, where there are several machines. */
     size_t      least_bytes; /* An alltoallv's shorter blocks have gone another way. */
-    bool        paces_all;   /* The call is a piece of a long one. */
+    /* The team's, where it spans machines and one has several ranks. The call's rank r is the
+     * team's `first + r * stride`. */
+    const tutti_layout_t *layout;
+    uint32_t              first;
+    int32_t               stride;
+    bool                  paces_all; /* The call is a piece of a long one. */
 };
 
 /* Runs one call at a time, for a team of any size. It keeps its plans and a little scratch memory

@@ -14,19 +14,24 @@ typedef struct tutti_spread {
 
 typedef struct tutti_layout {
     tutti_spread_t spread;
+    uint64_t       id; /* No other layout of this process has had it. */
     uint32_t       size;
     uint32_t      *machine_of, *place_of; /* By rank. */
     uint32_t      *rank_at;               /* By place. */
     uint32_t      *first_place;           /* By machine, and one past the last. */
+    uint32_t      *ranks_on, *leaders;    /* By machine. */
 } tutti_layout_t;
 
 /* `machine_of` gives each rank's machine, numbered as above. */
 ucc_status_t tutti_layout_init(tutti_layout_t *layout, const uint32_t *machine_of, uint32_t size);
+/* The layout of `size` ranks of `whole`: first, first + stride, and so on. */
+ucc_status_t tutti_layout_init_subset(tutti_layout_t *layout, const tutti_layout_t *whole,
+                                      uint32_t first, int32_t stride, uint32_t size);
 void         tutti_layout_free(tutti_layout_t *layout);
 
 static inline uint32_t tutti_layout_ranks_on(const tutti_layout_t *layout, uint32_t machine)
 {
-    return layout->first_place[machine + 1] - layout->first_place[machine];
+    return layout->ranks_on[machine];
 }
 
 /* A rank's number among those of its machine. */

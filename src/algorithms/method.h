@@ -2,7 +2,7 @@
 #ifndef TUTTI_ALGORITHMS_METHOD_H
 #define TUTTI_ALGORITHMS_METHOD_H
 
-#include "algorithms/catalog.h"
+#include "algorithms/cost.h"
 #include "algorithms/plan.h"
 
 /* What one fragment costs, in picoseconds. A method's estimate adds to it with the calls below. */
@@ -10,6 +10,7 @@ typedef struct tutti_cost {
     const struct tutti_link *link;
     uint32_t                 size;
     unsigned                 radix;
+    unsigned                 widening;  /* As the builder's. */
     size_t                   bytes;     /* Of one slice. */
     bool                     sliced;    /* Blocks are cut, so a message of several is packed. */
     uint64_t                 path;      /* From the first rank's start to the last one's end. */
@@ -28,8 +29,10 @@ void cost_copy(tutti_cost_t *cost, size_t bytes);
 typedef struct tutti_method {
     tutti_build_fn build;
     void (*estimate)(tutti_cost_t *cost);
-    bool in_rank_order; /* It suits a reduction that does not commute. */
-    /* The most scratch that any rank takes, in slices, even one that stages everything. */
+    /* Its terms are in rank order, and with the right radix they follow utils/grouping.h. */
+    bool keeps_grouping;
+    /* The most scratch that any rank takes, in slices, even one that stages everything. Wide
+     * partial results multiply it. */
     struct {
         uint8_t fixed, per_radix, per_rank;
     } room;
@@ -51,8 +54,7 @@ struct tutti_algorithm {
 };
 
 /* tree.c */
-extern const tutti_method_t tutti_tree_bcast, tutti_tree_reduce, tutti_tree_allreduce,
-    tutti_tree_gather, tutti_tree_scatter;
+extern const tutti_method_t tutti_tree_bcast, tutti_tree_gather, tutti_tree_scatter;
 /* Leaves each rank's block of `whole` there. At the root, all of them are there to begin with. */
 void tutti_tree_spread(tutti_builder_t *b, tutti_ref_t whole);
 /* False if the call is a bcast, whose spreading has left blocks [first, end) at `rank` already. */
@@ -63,10 +65,17 @@ void tutti_tree_spread_estimate(tutti_cost_t *cost, size_t block_bytes);
 extern const tutti_method_t tutti_chain_bcast, tutti_chain_reduce, tutti_two_trees_bcast,
     tutti_two_trees_reduce, tutti_two_trees_allreduce;
 
+/* butterfly.c */
+extern const tutti_method_t tutti_doubling_allreduce, tutti_rabenseifner_allreduce,
+    tutti_rabenseifner_reduce, tutti_direct_reduce, tutti_halving_reduce_scatter, tutti_tree_reduce,
+    tutti_tree_allreduce;
+
+/* stages.c: adds the work on the machines to the leaders' `cost`, and gives its room in slices. */
+void   tutti_stages_estimate(tutti_cost_t *cost, ucc_coll_type_t type, uint32_t most);
+size_t tutti_stages_room(uint32_t most, unsigned widening);
+
 /* recursive.c */
-extern const tutti_method_t tutti_recursive_allreduce, tutti_rabenseifner_allreduce,
-    tutti_rabenseifner_reduce, tutti_recursive_reduce_scatter, tutti_recursive_allgather,
-    tutti_recursive_bcast;
+extern const tutti_method_t tutti_recursive_allgather, tutti_recursive_bcast;
 
 /* ring.c */
 extern const tutti_method_t tutti_ring_allreduce, tutti_ring_reduce_scatter, tutti_ring_allgather,

@@ -1,6 +1,5 @@
 /* Methods whose fragments flow through a narrow tree: a chain, and the double binary tree of
  * Sanders, Speck and Träff. */
-#include "algorithms/cost.h"
 #include "algorithms/method.h"
 
 #include <sys/param.h>
@@ -21,26 +20,38 @@ static void flow_down(tutti_builder_t *b, fork_t fork)
     }
 }
 
-static void flow_up(tutti_builder_t *b, fork_t fork)
+typedef fork_t (*fork_fn)(const tutti_builder_t *b, uint32_t rank);
+
+static bool is_leaf(fork_t fork)
 {
-    tutti_ref_t sum = b->src;
-    if (fork.children[0] != TUTTI_NOBODY || fork.children[1] != TUTTI_NOBODY) {
+    return fork.children[0] == TUTTI_NOBODY && fork.children[1] == TUTTI_NOBODY;
+}
+
+static void flow_up(tutti_builder_t *b, fork_fn fork_of)
+{
+    const fork_t fork = fork_of(b, b->rank);
+    const bool   top  = fork.parent == TUTTI_NOBODY;
+    tutti_ref_t  sum  = b->src;
+    if (!is_leaf(fork)) {
         plan_term(b, sum);
         for (unsigned i = 0; i < 2; i++) {
-            if (fork.children[i] != TUTTI_NOBODY)
-                plan_term_from(b, fork.children[i], sum.bytes);
+            const uint32_t child = fork.children[i];
+            if (child != TUTTI_NOBODY && is_leaf(fork_of(b, child)))
+                plan_input_from(b, child, sum.bytes);
+            else if (child != TUTTI_NOBODY)
+                plan_partial_from(b, child, sum.bytes * b->widening);
         }
-        sum = plan_reduce(b, plan_workspace(b), fork.parent == TUTTI_NOBODY);
+        sum = plan_reduce(b, top ? b->dst : plan_partial(b, plan_workspace(b)), top);
     }
-    if (fork.parent != TUTTI_NOBODY)
+    if (!top)
         plan_send(b, fork.parent, sum);
     plan_wait(b);
 }
 
-static fork_t chain_fork(const tutti_builder_t *b)
+static fork_t chain_fork(const tutti_builder_t *b, uint32_t rank)
 {
-    const uint32_t next = plan_after(b, 1);
-    return (fork_t){b->rank == b->root ? TUTTI_NOBODY : plan_before(b, 1),
+    const uint32_t next = (rank + 1) % b->size;
+    return (fork_t){rank == b->root ? TUTTI_NOBODY : (rank ? rank : b->size) - 1,
                     {next == b->root ? TUTTI_NOBODY : next, TUTTI_NOBODY}};
 }
 
@@ -85,40 +96,44 @@ static fork_t binary_fork(const binary_tree_t *tree, uint32_t rank, uint32_t abo
 }
 
 /* The root stands above both trees of the other ranks. */
-static fork_t rooted_fork(const tutti_builder_t *b)
+static fork_t rooted_fork(const tutti_builder_t *b, uint32_t rank)
 {
     const binary_tree_t tree = {b->size - 1, b->size, b->root + 1, b->fragment.index % 2};
-    if (b->rank == b->root)
+    if (rank == b->root)
         return (fork_t){TUTTI_NOBODY, {rank_at(&tree, top_place(&tree)), TUTTI_NOBODY}};
-    return binary_fork(&tree, b->rank, b->root);
+    return binary_fork(&tree, rank, b->root);
+}
+
+static fork_t rootless_fork(const tutti_builder_t *b, uint32_t rank)
+{
+    const binary_tree_t tree = {b->size, b->size, 0, b->fragment.index % 2};
+    return binary_fork(&tree, rank, TUTTI_NOBODY);
 }
 
 static void chain_bcast(tutti_builder_t *b)
 {
-    flow_down(b, chain_fork(b));
+    flow_down(b, chain_fork(b, b->rank));
 }
 
 static void chain_reduce(tutti_builder_t *b)
 {
-    flow_up(b, chain_fork(b));
+    flow_up(b, chain_fork);
 }
 
 static void two_trees_bcast(tutti_builder_t *b)
 {
-    flow_down(b, rooted_fork(b));
+    flow_down(b, rooted_fork(b, b->rank));
 }
 
 static void two_trees_reduce(tutti_builder_t *b)
 {
-    flow_up(b, rooted_fork(b));
+    flow_up(b, rooted_fork);
 }
 
 static void two_trees_allreduce(tutti_builder_t *b)
 {
-    const binary_tree_t tree = {b->size, b->size, 0, b->fragment.index % 2};
-    const fork_t        fork = binary_fork(&tree, b->rank, TUTTI_NOBODY);
-    flow_up(b, fork);
-    flow_down(b, fork);
+    flow_up(b, rootless_fork);
+    flow_down(b, rootless_fork(b, b->rank));
 }
 
 /* ---- Costs ---- */
@@ -128,10 +143,11 @@ static void two_trees_allreduce(tutti_builder_t *b)
 static void flow_estimate(tutti_cost_t *cost, uint64_t hops, uint64_t forks, bool reduces)
 {
     tutti_cost_t hop = {.link = cost->link}, fork = hop;
-    cost_rounds(&hop, 1, 1, cost->bytes);
-    cost_rounds(&fork, 1, 2, cost->bytes);
-    cost_reduce(&hop, reduces ? cost->bytes : 0);
-    cost_reduce(&fork, reduces ? 2 * cost->bytes : 0);
+    const size_t bytes = cost->bytes * (reduces ? cost->widening : 1);
+    cost_rounds(&hop, 1, 1, bytes);
+    cost_rounds(&fork, 1, 2, bytes);
+    cost_reduce(&hop, reduces ? bytes : 0);
+    cost_reduce(&fork, reduces ? 2 * bytes : 0);
     cost->path += hops * hop.path + forks * fork.path;
     cost->wire += hop.wire;
     cost->cpu += hop.cpu;
@@ -178,10 +194,10 @@ static void two_trees_allreduce_estimate(tutti_cost_t *cost)
 
 const tutti_method_t tutti_chain_bcast  = {chain_bcast, chain_bcast_estimate, true, {.fixed = 1}};
 const tutti_method_t tutti_chain_reduce = {
-    chain_reduce, chain_reduce_estimate, false, {.fixed = 2}};
+    chain_reduce, chain_reduce_estimate, false, {.fixed = 4}};
 const tutti_method_t tutti_two_trees_bcast = {
     two_trees_bcast, two_trees_bcast_estimate, true, {.fixed = 1}};
 const tutti_method_t tutti_two_trees_reduce = {
-    two_trees_reduce, two_trees_reduce_estimate, false, {.fixed = 3}};
+    two_trees_reduce, two_trees_reduce_estimate, false, {.fixed = 5}};
 const tutti_method_t tutti_two_trees_allreduce = {
-    two_trees_allreduce, two_trees_allreduce_estimate, false, {.fixed = 3}};
+    two_trees_allreduce, two_trees_allreduce_estimate, false, {.fixed = 5}};

@@ -1,6 +1,8 @@
 /* The builder: turns an algorithm's ranges into steps on real places, packing and staging them. */
 #include "algorithms/plan.h"
 
+#include "utils/reductions.h"
+
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -70,7 +72,7 @@ static tutti_ref_t side_open(tutti_builder_t *b, tutti_space_t side)
         }
         ARRAY_PUSH(b, b->edges[side], at);
     }
-    return (tutti_ref_t){side, 0, b->failed ? 0 : edge(b, side, buffer->blocks)};
+    return (tutti_ref_t){.space = side, .bytes = b->failed ? 0 : edge(b, side, buffer->blocks)};
 }
 
 /* Finds where `ref` really starts, and returns how many of its bytes lie there in a row. */
@@ -108,15 +110,21 @@ static size_t locate(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *p
     return MIN(run, ref.bytes);
 }
 
+/* The copy out of a premultiplied input is what multiplies it, so nothing else may read it. */
+static bool is_unscaled(const tutti_builder_t *b, tutti_space_t space)
+{
+    return space == TUTTI_SPACE_SRC && b->fragment.call->scale.run;
+}
+
 static bool suits_wire(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *place)
 {
-    return locate(b, ref, place) == ref.bytes &&
+    return locate(b, ref, place) == ref.bytes && !is_unscaled(b, place->space) &&
            !(is_callers(place->space) && b->fragment.off_wire[place->space]);
 }
 
 static bool suits_kernel(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *place)
 {
-    return locate(b, ref, place) == ref.bytes &&
+    return locate(b, ref, place) == ref.bytes && !is_unscaled(b, place->space) &&
            !(is_callers(place->space) &&
              buffer_of(b, place->space)->mem_type != UCC_MEMORY_TYPE_HOST);
 }
@@ -138,6 +146,8 @@ tutti_ref_t plan_blocks(const tutti_builder_t *b, tutti_ref_t whole, uint32_t fi
     const tutti_call_t *call = b->fragment.call;
     if (call->type & TUTTI_VECTOR_TYPES)
         return plan_parts(b, whole, first, end, b->size);
+    if (b->view.edges)
+        return plan_within(whole, b->view.edges[first], b->view.edges[end] - b->view.edges[first]);
     /* Scratch is laid out as the side with more blocks is. */
     const tutti_space_t larger =
         call->dst.blocks > call->src.blocks ? TUTTI_SPACE_DST : TUTTI_SPACE_SRC;
@@ -151,13 +161,13 @@ tutti_ref_t plan_block(const tutti_builder_t *b, tutti_ref_t whole, uint32_t blo
     if ((b->fragment.call->type & TUTTI_PRIVATE_TYPES) &&
         tutti_block_bytes(buffer_of(b, whole.space), block) <
             MAX(slice_start(b), b->fragment.least_bytes))
-        return (tutti_ref_t){TUTTI_SPACE_NONE, 0, 0};
+        return (tutti_ref_t){.space = TUTTI_SPACE_NONE};
     return plan_blocks(b, whole, block, block + 1);
 }
 
 tutti_ref_t plan_scratch(tutti_builder_t *b, size_t bytes)
 {
-    const tutti_ref_t ref = {TUTTI_SPACE_KEPT, b->plan->kept_bytes, bytes};
+    const tutti_ref_t ref = {TUTTI_SPACE_KEPT, b->plan->kept_bytes, bytes, false};
     b->plan->kept_bytes += roundup(bytes, SCRATCH_ALIGN);
     return ref;
 }
@@ -167,9 +177,22 @@ tutti_ref_t plan_workspace(tutti_builder_t *b)
     return b->dst.bytes == b->src.bytes ? b->dst : plan_scratch(b, b->src.bytes);
 }
 
+tutti_ref_t plan_partial(tutti_builder_t *b, tutti_ref_t room)
+{
+    return b->widening == 1 ? room : plan_scratch(b, room.bytes * b->widening);
+}
+
+size_t *plan_table(tutti_builder_t *b, tutti_table_t which, size_t count)
+{
+    while (b->tables[which].room < count && !b->failed)
+        b->tables[which].items =
+            array_grow(b, b->tables[which].items, &b->tables[which].room, sizeof(size_t));
+    return b->failed ? NULL : b->tables[which].items;
+}
+
 static tutti_ref_t round_scratch(tutti_builder_t *b, size_t bytes, tutti_place_t *place)
 {
-    const tutti_ref_t ref = {TUTTI_SPACE_ROUND, b->round_top, bytes};
+    const tutti_ref_t ref = {TUTTI_SPACE_ROUND, b->round_top, bytes, false};
     b->round_top += roundup(bytes, SCRATCH_ALIGN);
     b->plan->round_bytes = MAX(b->plan->round_bytes, b->round_top);
     locate(b, ref, place);
@@ -200,7 +223,8 @@ static bool may_be_early(const tutti_builder_t *b, const tutti_step_t *receive)
             (step->bytes && may_overlap(b, receive, step->at, step->bytes)))
             return false;
         for (uint32_t input = 0; input < step->inputs; input++) {
-            if (may_overlap(b, receive, plan->inputs.items[step->first_input + input], step->bytes))
+            if (may_overlap(b, receive, plan->inputs.items[step->first_input + input],
+                            tutti_step_input_bytes(step)))
                 return false;
         }
     }
@@ -210,7 +234,8 @@ static bool may_be_early(const tutti_builder_t *b, const tutti_step_t *receive)
 static void emit_message(tutti_builder_t *b, tutti_step_kind_t kind, uint32_t peer,
                          tutti_place_t at, size_t bytes)
 {
-    tutti_step_t step = {.kind = kind, .peer = peer, .at = at, .bytes = bytes};
+    tutti_step_t step = {
+        .kind = kind, .peer = b->view.ranks ? b->view.ranks[peer] : peer, .at = at, .bytes = bytes};
     if ((step.early = kind == TUTTI_STEP_RECV && may_be_early(b, &step)))
         b->plan->early_end = b->plan->steps.count + 1;
     ARRAY_PUSH(b, b->plan->steps, step);
@@ -219,13 +244,11 @@ static void emit_message(tutti_builder_t *b, tutti_step_kind_t kind, uint32_t pe
 }
 
 /* The step's inputs are the last `inputs` ones pushed. */
-static void emit_local(tutti_builder_t *b, tutti_step_kind_t kind, tutti_place_t at, size_t bytes,
-                       size_t inputs)
+static void emit_local(tutti_builder_t *b, tutti_step_t step)
 {
-    const uint32_t first = (uint32_t)(b->plan->inputs.count - inputs);
-    ARRAY_PUSH(b, b->plan->steps,
-               (tutti_step_t){kind, false, TUTTI_NOBODY, first, (uint32_t)inputs, at, bytes});
-    b->plan->most_inputs = MAX(b->plan->most_inputs, inputs);
+    step.first_input = (uint32_t)(b->plan->inputs.count - step.inputs);
+    ARRAY_PUSH(b, b->plan->steps, step);
+    b->plan->most_inputs = MAX(b->plan->most_inputs, step.inputs);
 }
 
 void plan_copy(tutti_builder_t *b, tutti_ref_t to, tutti_ref_t from)
@@ -237,7 +260,11 @@ void plan_copy(tutti_builder_t *b, tutti_ref_t to, tutti_ref_t from)
         const size_t  room = locate(b, plan_within(to, done, bytes - done), &target);
         const size_t  run  = locate(b, plan_within(from, done, room), &source);
         ARRAY_PUSH(b, b->plan->inputs, source);
-        emit_local(b, TUTTI_STEP_COPY, target, run, 1);
+        emit_local(b, (tutti_step_t){.kind   = TUTTI_STEP_COPY,
+                                     .peer   = TUTTI_NOBODY,
+                                     .inputs = 1,
+                                     .at     = target,
+                                     .bytes  = run});
         done += run;
     }
 }
@@ -287,41 +314,103 @@ void plan_wait(tutti_builder_t *b)
     b->round_top = 0;
 }
 
+/* ---- Reductions ---- */
+
 void plan_term(tutti_builder_t *b, tutti_ref_t from)
 {
-    ARRAY_PUSH(b, b->terms, from);
+    ARRAY_PUSH(b, b->terms, (tutti_term_t){from, b->rank});
 }
 
-void plan_term_from(tutti_builder_t *b, uint32_t peer, size_t bytes)
+static void term_receive(tutti_builder_t *b, uint32_t peer, size_t bytes, bool partial)
 {
     tutti_place_t at;
-    plan_term(b, round_scratch(b, bytes, &at));
+    tutti_term_t  term = {round_scratch(b, bytes, &at), peer};
+    term.ref.partial   = partial;
+    ARRAY_PUSH(b, b->terms, term);
     emit_message(b, TUTTI_STEP_RECV, peer, at, bytes);
+}
+
+void plan_input_from(tutti_builder_t *b, uint32_t peer, size_t bytes)
+{
+    term_receive(b, peer, bytes, false);
+}
+
+void plan_partial_from(tutti_builder_t *b, uint32_t peer, size_t bytes)
+{
+    term_receive(b, peer, bytes, true);
+}
+
+static void emit_reduce(tutti_builder_t *b, tutti_ref_t to, const tutti_term_t *terms, size_t count,
+                        unsigned flags)
+{
+    tutti_step_t step = {.kind     = TUTTI_STEP_REDUCE,
+                         .flags    = (uint8_t)flags,
+                         .widening = (uint8_t)b->widening,
+                         .ranks    = b->view.divisor,
+                         .inputs   = (uint32_t)count,
+                         .bytes    = to.bytes};
+    for (size_t i = 0; i < count; i++) {
+        locate(b, terms[i].ref, &step.at);
+        ARRAY_PUSH(b, b->plan->inputs, step.at);
+    }
+    locate(b, to, &step.at);
+    emit_local(b, step);
+}
+
+/* Brings a term to where a kernel can read it, as float32 if the reduction is `wide`. */
+static void term_prepare(tutti_builder_t *b, tutti_term_t *term, bool wide)
+{
+    tutti_place_t at;
+    if (!suits_kernel(b, term->ref, &at)) {
+        const tutti_ref_t staged = round_scratch(b, term->ref.bytes, &at);
+        plan_copy(b, staged, term->ref);
+        term->ref.space  = staged.space;
+        term->ref.offset = staged.offset;
+    }
+    if (!wide || term->ref.partial)
+        return;
+    const tutti_ref_t widened = round_scratch(b, term->ref.bytes * b->widening, &at);
+    emit_reduce(b, widened, term, 1, TUTTI_REDUCE_TO_WIDE);
+    term->ref = widened;
+    const uint32_t weight =
+        b->view.weights
+            ? tutti_reduction_shrinkage(&b->fragment.call->reduction, b->view.weights[term->rank])
+            : 1;
+    if (weight > 1)
+        emit_local(
+            b, (tutti_step_t){
+                   .kind = TUTTI_STEP_WEIGH, .ranks = weight, .at = at, .bytes = widened.bytes});
+}
+
+static void terms_reduce(tutti_builder_t *b, tutti_ref_t to, bool final)
+{
+    bool partial = false;
+    for (size_t i = 0; i < b->terms.count; i++)
+        partial |= b->terms.items[i].ref.partial;
+    const bool     wide  = b->widening > 1 && (partial || b->view.weights);
+    const unsigned flags = (partial || b->view.in_pairs ? TUTTI_REDUCE_IN_PAIRS : 0) |
+                           (wide ? TUTTI_REDUCE_FROM_WIDE : 0) |
+                           (final             ? TUTTI_REDUCE_FINAL
+                            : b->widening > 1 ? TUTTI_REDUCE_TO_WIDE
+                                              : 0);
+    for (size_t i = 0; i < b->terms.count; i++)
+        term_prepare(b, &b->terms.items[i], wide);
+
+    tutti_place_t     at;
+    const tutti_ref_t result = suits_kernel(b, to, &at) ? to : round_scratch(b, to.bytes, &at);
+    emit_reduce(b, result, b->terms.items, b->terms.count, flags);
+    plan_copy(b, to, result);
 }
 
 tutti_ref_t plan_reduce(tutti_builder_t *b, tutti_ref_t to, bool final)
 {
-    tutti_ref_t  *terms = b->terms.items;
-    tutti_place_t at;
     finish_messages(b);
-    if (to.bytes) {
-        for (size_t i = 0; i < b->terms.count; i++) {
-            if (!suits_kernel(b, terms[i], &at)) {
-                const tutti_ref_t staged = round_scratch(b, to.bytes, &at);
-                plan_copy(b, staged, terms[i]);
-                terms[i] = staged;
-            }
-        }
-        for (size_t i = 0; i < b->terms.count; i++) {
-            locate(b, terms[i], &at);
-            ARRAY_PUSH(b, b->plan->inputs, at);
-        }
-        const tutti_ref_t result = suits_kernel(b, to, &at) ? to : round_scratch(b, to.bytes, &at);
-        emit_local(b, final ? TUTTI_STEP_REDUCE_FINAL : TUTTI_STEP_REDUCE, at, to.bytes,
-                   b->terms.count);
-        plan_copy(b, to, result);
-    }
+    if (b->terms.count == 1 && b->widening == 1 && !final)
+        to = b->terms.items[0].ref;
+    else if (to.bytes)
+        terms_reduce(b, to, final);
     b->terms.count = b->round_top = 0;
+    to.partial                    = !final;
     return to;
 }
 
@@ -352,6 +441,15 @@ static bool stages_whole(const tutti_builder_t *b, tutti_ref_t side)
            (!suits_wire(b, side, &at) || (call->reduction.run && !suits_kernel(b, side, &at)));
 }
 
+static void method_build(tutti_builder_t *b, tutti_build_fn build)
+{
+    if (b->fragment.layout)
+        tutti_stages_build(b, build);
+    else
+        build(b);
+    plan_wait(b);
+}
+
 ucc_status_t tutti_plan_build(tutti_builder_t *b, tutti_plan_t *plan, tutti_build_fn build,
                               const tutti_fragment_t *fragment)
 {
@@ -363,6 +461,8 @@ ucc_status_t tutti_plan_build(tutti_builder_t *b, tutti_plan_t *plan, tutti_buil
     b->size     = call->size;
     b->root     = call->root;
     b->radix    = fragment->radix;
+    b->widening = call->reduction.run ? tutti_reduction_widening(&call->reduction) : 1;
+    b->view     = (tutti_view_t){.weights = call->weights, .in_pairs = fragment->spans_machines};
     b->fragment = *fragment;
     b->plan     = plan;
     b->failed   = false;
@@ -371,24 +471,27 @@ ucc_status_t tutti_plan_build(tutti_builder_t *b, tutti_plan_t *plan, tutti_buil
     const tutti_ref_t dst = b->dst = side_open(b, TUTTI_SPACE_DST);
     if (b->failed) {
         /* Reported below. */
-    } else if (b->size == 1) {
+    } else if (b->size == 1 && !call->scale.run) {
         plan_copy(b, dst, src);
-    } else if (stages_whole(b, src) || stages_whole(b, dst)) {
+    } else if (b->size == 1 || stages_whole(b, src) || stages_whole(b, dst)) {
         const bool is_bcast = call->type == UCC_COLL_TYPE_BCAST;
-        b->src = b->dst = plan_scratch(b, src.bytes);
-        if (!is_bcast || b->rank == b->root)
-            plan_copy(b, b->src, src);
-        build(b);
-        plan_wait(b);
-        if (!is_bcast || b->rank != b->root)
-            plan_copy(b, dst, b->dst);
+        /* A premultiplied input needs no scratch where the output can take it. */
+        tutti_place_t at;
+        const bool direct = call->scale.run && dst.bytes == src.bytes && suits_wire(b, dst, &at) &&
+                            suits_kernel(b, dst, &at);
+        const tutti_ref_t staged = b->src = b->dst = direct ? dst : plan_scratch(b, src.bytes);
+        if (!is_bcast || call->rank == call->root)
+            plan_copy(b, staged, src);
+        if (b->size > 1)
+            method_build(b, build);
+        if (!is_bcast || call->rank != call->root)
+            plan_copy(b, dst, staged);
     } else {
-        build(b);
-        plan_wait(b);
+        method_build(b, build);
     }
     if (b->failed)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the plan of a call on %u ranks",
-                          b->size);
+                          call->size);
     return UCC_OK;
 }
 
@@ -402,6 +505,8 @@ void tutti_builder_free(tutti_builder_t *b)
 {
     free(b->edges[TUTTI_SPACE_SRC].items);
     free(b->edges[TUTTI_SPACE_DST].items);
+    for (unsigned table = 0; table < TUTTI_TABLES; table++)
+        free(b->tables[table].items);
     free(b->terms.items);
     free(b->landings.items);
 }

@@ -6,6 +6,8 @@
 #ifndef TUTTI_ALGORITHMS_PLAN_H
 #define TUTTI_ALGORITHMS_PLAN_H
 
+#include "algorithms/layout.h"
+
 #include <ucc/api/tutti_tl.h>
 
 #define TUTTI_NOBODY UINT32_MAX
@@ -29,17 +31,29 @@ typedef enum {
     TUTTI_STEP_WAIT, /* For every message under way. */
     TUTTI_STEP_COPY,
     TUTTI_STEP_REDUCE,
-    TUTTI_STEP_REDUCE_FINAL /* Its result holds every rank's input. */
+    TUTTI_STEP_WEIGH /* Undoes, in float32, the division of a machine's sum. */
 } tutti_step_kind_t;
 
 typedef struct tutti_step {
     tutti_step_kind_t kind : 8;
     bool              early; /* A receive that is posted as soon as the plan is loaded. */
-    uint32_t          peer;  /* Of a message, or of the one that a copy unpacks. */
-    uint32_t          first_input, inputs; /* Of a copy or a reduction, in the plan's `inputs`. */
-    tutti_place_t     at;                  /* A message's buffer, or a result. */
-    size_t            bytes;
+    uint8_t flags, widening; /* Of a reduction: its tutti_reduce_flags_t, and the call's. */
+    union {
+        uint32_t peer;  /* Of a message, or of the one that a copy unpacks. */
+        uint32_t ranks; /* A weight, or a final reduction's divisor: 0 for the call's. */
+    };
+    uint32_t      first_input, inputs; /* Of a copy or a reduction, in the plan's `inputs`. */
+    tutti_place_t at;                  /* A message's buffer, or a result. */
+    size_t        bytes;
 } tutti_step_t;
+
+/* The bytes of each of a step's inputs. */
+static inline size_t tutti_step_input_bytes(const tutti_step_t *step)
+{
+    const size_t narrow =
+        step->flags & TUTTI_REDUCE_TO_WIDE ? step->bytes / step->widening : step->bytes;
+    return step->flags & TUTTI_REDUCE_FROM_WIDE ? narrow * step->widening : narrow;
+}
 
 /* Each array grows as needed, and keeps its memory from one build to the next. */
 #define TUTTI_ARRAY(type)   \
@@ -58,19 +72,39 @@ typedef struct tutti_plan {
 
 /* Which part of a call a plan is for, and what this rank must keep off the wire. */
 typedef struct tutti_fragment {
-    const tutti_call_t *call;
-    size_t              slice, index;
-    unsigned            radix;
-    bool                off_wire[2]; /* For TUTTI_SPACE_SRC and TUTTI_SPACE_DST. */
-    size_t              least_bytes; /* Shorter private blocks are left out. */
-    size_t              early_bytes; /* Shorter receives are not worth posting early. */
+    const tutti_call_t   *call;
+    size_t                slice, index;
+    unsigned              radix;
+    bool                  off_wire[2]; /* For TUTTI_SPACE_SRC and TUTTI_SPACE_DST. */
+    size_t                least_bytes; /* Shorter private blocks are left out. */
+    size_t                early_bytes; /* Shorter receives are not worth posting early. */
+    bool                  spans_machines;
+    const tutti_layout_t *layout; /* Set for a reduction that runs in stages: see stages.c. */
 } tutti_fragment_t;
 
 /* A range, as an algorithm sees it. */
 typedef struct tutti_ref {
     tutti_space_t space;
     size_t        offset, bytes;
+    bool          partial; /* It holds a reduction's partial results, which may be wider. */
 } tutti_ref_t;
+
+typedef struct tutti_term {
+    tutti_ref_t ref;
+    uint32_t    rank; /* Whose input it is, unless it is partial. */
+} tutti_term_t;
+
+/* The team that an algorithm sees, which may be a part of the call's. A NULL table has no effect.
+ */
+typedef struct tutti_view {
+    const uint32_t *ranks;    /* The call's rank for each of the team's. */
+    const size_t   *edges;    /* Where each rank's block starts, and the last one ends. */
+    const uint32_t *weights;  /* As in tutti_call_t. */
+    uint32_t        divisor;  /* As a step's `ranks`. */
+    bool            in_pairs; /* Each rank stands for a machine. */
+} tutti_view_t;
+
+typedef enum { TUTTI_TABLE_PARTS, TUTTI_TABLE_MACHINES, TUTTI_TABLES } tutti_table_t;
 
 typedef struct tutti_landing {
     tutti_ref_t from, to;
@@ -81,14 +115,17 @@ typedef struct tutti_landing {
 typedef struct tutti_builder {
     uint32_t    rank, size, root;
     unsigned    radix;
+    unsigned    widening; /* A partial result is so many times as long as an input. */
     tutti_ref_t src, dst; /* Where a reduce has no output, `dst` is empty. */
 
+    tutti_view_t     view;
     tutti_fragment_t fragment;
     tutti_plan_t    *plan;
     bool             failed;
     size_t           messages, round_top;
     TUTTI_ARRAY(size_t) edges[2]; /* Where each slice starts, for a side with spans. */
-    TUTTI_ARRAY(tutti_ref_t) terms;
+    TUTTI_ARRAY(size_t) tables[TUTTI_TABLES];
+    TUTTI_ARRAY(tutti_term_t) terms;
     TUTTI_ARRAY(tutti_landing_t) landings; /* Receives to unpack after the next wait. */
 } tutti_builder_t;
 
@@ -112,6 +149,9 @@ ucc_status_t tutti_plan_build(tutti_builder_t *b, tutti_plan_t *plan, tutti_buil
 void         tutti_plan_free(tutti_plan_t *plan);
 void         tutti_builder_free(tutti_builder_t *b);
 
+/* stages.c: runs `build` among the leaders of the fragment's `layout`. */
+void tutti_stages_build(tutti_builder_t *b, tutti_build_fn build);
+
 /* ---- Ranges ---- */
 
 /* Blocks [first, end) of `whole`, which has one for each rank. */
@@ -121,12 +161,17 @@ tutti_ref_t plan_block(const tutti_builder_t *b, tutti_ref_t whole, uint32_t blo
 tutti_ref_t plan_parts(const tutti_builder_t *b, tutti_ref_t whole, uint32_t first, uint32_t end,
                        uint32_t parts);
 tutti_ref_t plan_scratch(tutti_builder_t *b, size_t bytes);
-/* Room for a reduction's partial results: the output if this rank has one, else scratch. */
+/* Room as long as the input: the output if this rank has one, else scratch. */
 tutti_ref_t plan_workspace(tutti_builder_t *b);
+/* Room for the partial results of as many elements as `room` holds: itself, unless they are wider.
+ */
+tutti_ref_t plan_partial(tutti_builder_t *b, tutti_ref_t room);
+/* Memory for `count` numbers while the plan is built, or NULL. */
+size_t *plan_table(tutti_builder_t *b, tutti_table_t which, size_t count);
 
 static inline tutti_ref_t plan_within(tutti_ref_t whole, size_t offset, size_t bytes)
 {
-    return (tutti_ref_t){whole.space, whole.offset + offset, bytes};
+    return (tutti_ref_t){whole.space, whole.offset + offset, bytes, whole.partial};
 }
 
 /* The rank that lies `distance` <= size places after or before ours, round the ring. */
@@ -147,10 +192,13 @@ void plan_recv(tutti_builder_t *b, uint32_t peer, tutti_ref_t to);
 void plan_wait(tutti_builder_t *b);
 void plan_copy(tutti_builder_t *b, tutti_ref_t to, tutti_ref_t from);
 
-/* A reduction lists its terms from left to right: ranges at hand, and messages to receive. */
+/* A reduction lists its terms from left to right: ranges at hand, and messages to receive. A
+ * message holds its sender's input, or its partial results. */
 void plan_term(tutti_builder_t *b, tutti_ref_t from);
-void plan_term_from(tutti_builder_t *b, uint32_t peer, size_t bytes);
-/* Waits, reduces the terms and returns `to`. */
+void plan_input_from(tutti_builder_t *b, uint32_t peer, size_t bytes);
+void plan_partial_from(tutti_builder_t *b, uint32_t peer, size_t bytes);
+/* Waits, reduces the terms and returns where the result is. Unless it is final, it is partial: `to`
+ * is then from plan_partial, and may be left unused. */
 tutti_ref_t plan_reduce(tutti_builder_t *b, tutti_ref_t to, bool final);
 
 #endif

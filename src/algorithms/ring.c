@@ -9,16 +9,20 @@ static void ring_reduce(tutti_builder_t *b, tutti_ref_t result)
     size_t longest = 0;
     for (uint32_t block = 0; b->size > 2 && block < b->size; block++)
         longest = MAX(longest, plan_block(b, b->src, block).bytes);
-    const tutti_ref_t work = plan_scratch(b, longest);
+    const tutti_ref_t work = plan_scratch(b, longest * b->widening);
 
     tutti_ref_t sum = plan_block(b, b->src, plan_before(b, 1));
     for (uint64_t distance = 2; distance <= b->size; distance++) {
         const tutti_ref_t own  = plan_block(b, b->src, plan_before(b, distance));
+        const size_t      wide = own.bytes * b->widening;
         const bool        last = distance == b->size;
         plan_send(b, plan_after(b, 1), sum);
-        plan_term_from(b, plan_before(b, 1), own.bytes);
+        if (distance == 2)
+            plan_input_from(b, plan_before(b, 1), own.bytes);
+        else
+            plan_partial_from(b, plan_before(b, 1), wide);
         plan_term(b, own);
-        sum = plan_reduce(b, last ? result : plan_within(work, 0, own.bytes), last);
+        sum = plan_reduce(b, last ? result : plan_within(work, 0, wide), last);
     }
 }
 
@@ -63,10 +67,16 @@ static void ring_bcast(tutti_builder_t *b)
 
 /* ---- Costs ---- */
 
+static void reduce_estimate(tutti_cost_t *cost, size_t block_bytes)
+{
+    cost_swaps(cost, 1, 1, block_bytes);
+    cost_swaps(cost, cost->size - 2, 1, block_bytes * cost->widening);
+    cost_reduce(cost, (cost->size - 1) * block_bytes);
+}
+
 static void reduce_scatter_estimate(tutti_cost_t *cost)
 {
-    cost_swaps(cost, cost->size - 1, 1, cost->bytes);
-    cost_reduce(cost, (cost->size - 1) * cost->bytes);
+    reduce_estimate(cost, cost->bytes);
 }
 
 static void allgather_estimate(tutti_cost_t *cost)
@@ -77,8 +87,8 @@ static void allgather_estimate(tutti_cost_t *cost)
 
 static void allreduce_estimate(tutti_cost_t *cost)
 {
-    cost_swaps(cost, 2ULL * (cost->size - 1), 1, cost->bytes / cost->size);
-    cost_reduce(cost, (cost->size - 1) * (cost->bytes / cost->size));
+    reduce_estimate(cost, cost->bytes / cost->size);
+    cost_swaps(cost, cost->size - 1, 1, cost->bytes / cost->size);
 }
 
 static void bcast_estimate(tutti_cost_t *cost)
@@ -92,5 +102,5 @@ const tutti_method_t tutti_ring_reduce_scatter = {
 const tutti_method_t tutti_ring_allgather = {
     ring_allgather, allgather_estimate, true, {.fixed = 2}};
 const tutti_method_t tutti_ring_allreduce = {
-    ring_allreduce, allreduce_estimate, false, {.fixed = 2}};
+    ring_allreduce, allreduce_estimate, false, {.fixed = 3}};
 const tutti_method_t tutti_ring_bcast = {ring_bcast, bcast_estimate, true, {.fixed = 1}};

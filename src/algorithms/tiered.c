@@ -48,6 +48,11 @@ static uint64_t near_time(const tutti_problem_t *flat, tutti_spread_t spread, uc
         load == ALL ? bytes : (load == OUR_SHARE ? bytes / flat->size : bytes) * spread.most;
     near.net     = TUTTI_NET_SHARED_MEMORY;
     near.sharing = 1;
+    near.spread  = (tutti_spread_t){1, spread.most, true};
+    near.shrinks = false;
+    near.grouped &= type == UCC_COLL_TYPE_REDUCE;
+    near.in_rank_order &= near.grouped;
+    near.widening = near.grouped ? flat->widening : 1;
     return type ? tutti_cost_choose(&near, (tutti_choice_t){0}).picoseconds : 0;
 }
 
@@ -57,6 +62,7 @@ static uint64_t barrier_time(const tutti_problem_t *far)
     tutti_problem_t barrier = *far;
     barrier.type            = UCC_COLL_TYPE_BARRIER;
     barrier.bytes           = 0;
+    barrier.grouped         = false;
     return tutti_cost_choose(&barrier, (tutti_choice_t){0}).picoseconds;
 }
 
@@ -71,6 +77,7 @@ static tutti_tiered_t tiered_predict(const tutti_problem_t *flat, tutti_spread_t
     far.size                  = spread.machines;
     far.bytes                 = scheme->up_load == ALL_FOR_EACH ? bytes * spread.most : bytes;
     far.sharing               = 1;
+    far.spread                = (tutti_spread_t){spread.machines, 1, true};
 
     const bool     shelves = blocks > 1 && (fragments > 1 || !spread.consecutive);
     const size_t   copied  = (shelves ? bytes : 0) + (far.bytes > bytes ? 2 * far.bytes : 0);
@@ -118,6 +125,8 @@ tutti_tiered_t tutti_tiered_find(const tutti_problem_t *flat, tutti_spread_t spr
             room /= 2;
         while (room >= MAX(problem.bytes, LEAST_FRAGMENT_BYTES));
     } while (room >= LEAST_FRAGMENT_BYTES && room / blocks >= unit);
-    best.wins = best.picoseconds < tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds;
+    /* A flat plan would go through the leaders too, but without a machine's direct paths. */
+    best.wins = flat->grouped ||
+                best.picoseconds < tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds;
     return best;
 }

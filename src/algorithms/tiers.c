@@ -5,6 +5,7 @@
 #include "algorithms/tiers.h"
 
 #include "algorithms/plan.h"
+#include "utils/reductions.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -293,8 +294,10 @@ static void part_up(const fragment_t *f, tutti_call_t *part)
             call->type & TUTTI_VECTOR_TYPES ? shelf_for(f, &call->dst) : scratch_shelf(f);
         part_set(part, UCC_COLL_TYPE_REDUCE, shelf_for(f, &call->src),
                  part->rank == 0 ? sum : nothing);
-        part->reduction       = call->reduction;
-        part->reduction.ranks = 1; /* The leaders divide an average, by the whole team's size. */
+        part->reduction = call->reduction;
+        /* The leaders divide an average, by the whole team's size. */
+        part->reduction.ranks = tutti_reduction_shrinkage(&call->reduction, part->size);
+        part->scale           = call->scale;
     }
 }
 
@@ -303,6 +306,8 @@ static void part_across(const fragment_t *f, tutti_call_t *part)
     const tutti_call_t *call = f->call;
     part->root               = f->layout->machine_of[call->root];
     part->reduction          = call->reduction;
+    if (call->reduction.run && tutti_reduction_shrinks(&call->reduction))
+        part->weights = f->layout->ranks_on;
     if (call->type == UCC_COLL_TYPE_BARRIER) {
         part->type = call->type;
     } else if (call->type & TUTTI_VECTOR_TYPES) {

@@ -2,7 +2,7 @@
  *
  * At each level the ranks form aligned runs of `stride`, and `radix` runs form a group. A run or a
  * group is headed by the root if that lies in it, else by its first rank. So every subtree holds
- * consecutive ranks, whatever the root: sums keep rank order, and blocks need no rotation. */
+ * consecutive ranks, whatever the root, and blocks need no rotation. */
 #include "algorithms/method.h"
 
 #include <sys/param.h>
@@ -54,37 +54,6 @@ static void tree_bcast(tutti_builder_t *b)
                 plan_send(b, run.head, b->dst);
         }
     }
-}
-
-static void tree_reduce(tutti_builder_t *b)
-{
-    const subtree_t   tree = subtree_of(b, b->rank);
-    const bool        leaf = tree.run.end - tree.run.first == 1;
-    const tutti_ref_t work = leaf ? b->src : plan_workspace(b);
-    tutti_ref_t       sum  = b->src;
-    for (uint64_t stride = 1; stride < tree.stride; stride *= b->radix) {
-        const run_t ours = run_around(b, b->rank, stride);
-        const run_t all  = run_around(b, b->rank, stride * b->radix);
-        if (ours.first == all.first && ours.end == all.end)
-            continue;
-        FOR_EACH_RUN (run, b, stride) {
-            if (run.head == b->rank)
-                plan_term(b, sum);
-            else
-                plan_term_from(b, run.head, sum.bytes);
-        }
-        sum = plan_reduce(b, work, stride * b->radix >= b->size);
-    }
-    if (tree.parent != TUTTI_NOBODY)
-        plan_send(b, tree.parent, sum);
-}
-
-static void tree_allreduce(tutti_builder_t *b)
-{
-    b->root = 0;
-    tree_reduce(b);
-    plan_wait(b);
-    tree_bcast(b);
 }
 
 /* A run's blocks, within the range that holds those of our subtree. */
@@ -172,19 +141,6 @@ static void bcast_estimate(tutti_cost_t *cost)
         cost_rounds(cost, 1, children_at(cost, stride), cost->bytes);
 }
 
-static void reduce_estimate(tutti_cost_t *cost)
-{
-    bcast_estimate(cost);
-    for (uint64_t stride = 1; stride < cost->size; stride *= cost->radix)
-        cost_reduce(cost, children_at(cost, stride) * cost->bytes);
-}
-
-static void allreduce_estimate(tutti_cost_t *cost)
-{
-    reduce_estimate(cost);
-    bcast_estimate(cost);
-}
-
 void tutti_tree_spread_estimate(tutti_cost_t *cost, size_t block_bytes)
 {
     for (uint64_t stride = 1; stride < cost->size; stride *= cost->radix) {
@@ -200,9 +156,6 @@ static void blocks_estimate(tutti_cost_t *cost)
     cost_copy(cost, (cost->sliced && cost->radix < cost->size ? cost->size : 1) * cost->bytes);
 }
 
-const tutti_method_t tutti_tree_bcast     = {tree_bcast, bcast_estimate, true, {.fixed = 1}};
-const tutti_method_t tutti_tree_reduce    = {tree_reduce, reduce_estimate, true, {.per_radix = 1}};
-const tutti_method_t tutti_tree_allreduce = {
-    tree_allreduce, allreduce_estimate, true, {.per_radix = 1}};
+const tutti_method_t tutti_tree_bcast   = {tree_bcast, bcast_estimate, true, {.fixed = 1}};
 const tutti_method_t tutti_tree_gather  = {tree_gather, blocks_estimate, true, {.per_rank = 1}};
 const tutti_method_t tutti_tree_scatter = {tree_scatter, blocks_estimate, true, {.per_rank = 1}};

@@ -161,11 +161,20 @@ static inline unsigned tutti_reduction_widening(const tutti_reduction_t *reducti
     return type & (TUTTI_FLOAT(16) | TUTTI_BFLOAT16) ? 2 : 1;
 }
 
-/* Whether what leaves a machine is the mean of its ranks, since their sum may not fit the type. */
-static inline bool tutti_reduction_sends_means(const tutti_reduction_t *reduction)
+/* Whether a machine's sum is divided before it is rounded, since it may not fit the type. */
+static inline bool tutti_reduction_shrinks(const tutti_reduction_t *reduction)
 {
     return reduction->op == UCC_OP_AVG && reduction->datatype != UCC_DT_BFLOAT16 &&
            tutti_reduction_widening(reduction) > 1;
+}
+
+/* By what: for float16 a power of two, which is exact. An 8-bit float gets the machine's mean, as
+ * any other quotient could round up by so much that the team's average overflows. */
+static inline uint32_t tutti_reduction_shrinkage(const tutti_reduction_t *reduction, uint32_t ranks)
+{
+    if (ranks == 1 || !tutti_reduction_shrinks(reduction))
+        return 1;
+    return reduction->datatype == UCC_DT_FLOAT16 ? 2U << (31 - __builtin_clz(ranks - 1)) : ranks;
 }
 
 /* What a kernel divides its result by. */

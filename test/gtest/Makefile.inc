@@ -2,6 +2,7 @@ gtest_sources += \
 	test/gtest/api/aborts_test.cc \
 	test/gtest/api/algorithms_test.cc \
 	test/gtest/api/arguments_test.cc \
+	test/gtest/api/bits_test.cc \
 	test/gtest/api/deaths_test.cc \
 	test/gtest/api/endurance_test.cc \
 	test/gtest/api/errors_test.cc \
@@ -13,6 +14,8 @@ gtest_sources += \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \
 	test/gtest/api/teams_test.cc \
+	test/gtest/harness/bits.cc \
+	test/gtest/harness/bits.h \
 	test/gtest/harness/board.h \
 	test/gtest/harness/collective.cc \
 	test/gtest/harness/collective.h \

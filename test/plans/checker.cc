@@ -2,6 +2,7 @@
 #include "checker.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace plans
 {
@@ -13,9 +14,10 @@ constexpr size_t ALIGNMENT = alignof(max_align_t);
 struct Value {
     uint64_t terms      = 0; // The sum of its inputs' hashes; 0 for garbage.
     uint64_t expression = 0;
-    uint16_t first = 0, last = 0; // The ranks of its leftmost and rightmost term.
-    bool     ascending = false;   // Its terms are of consecutive ranks.
-    uint8_t  finals    = 0;
+    uint16_t first = 0, last = 0;   // The ranks of its leftmost and rightmost term.
+    bool     ascending     = false; // Its terms are of consecutive ranks.
+    uint8_t  finals        = 0;
+    uint8_t  slice_of_wide = 0; // Which of a wide value's cells this is, from 1.
 };
 
 struct Cell {
@@ -28,6 +30,25 @@ struct Cell {
 uint64_t input_hash(uint32_t rank, uint32_t block, size_t index)
 {
     return mix(static_cast<uint64_t>(rank) << 32 | block, index) | 1;
+}
+
+// What is done to one expression. Each gives it another hash.
+enum class Mark : uint8_t { rounded, divided, weighed, premultiplied };
+
+uint64_t marked(uint64_t expression, Mark mark, uint32_t by = 0)
+{
+    const bool is_idle = (mark == Mark::divided || mark == Mark::weighed) && by == 1;
+    return is_idle ? expression : mix(expression, uint64_t{by} << 8 | static_cast<uint8_t>(mark));
+}
+
+// Runs of more than `fold` terms are cut in two, of which the first is never the shorter.
+template <typename Term, typename Join>
+Term bracket(const Term *terms, size_t n, size_t fold, Join join)
+{
+    if (n > fold)
+        return join(bracket(terms, n - n / 2, fold, join),
+                    bracket(terms + n - n / 2, n / 2, fold, join));
+    return std::accumulate(terms + 1, terms + n, terms[0], join);
 }
 
 struct Process {
@@ -47,13 +68,13 @@ public:
             fill(rank);
     }
 
-    void run(const tutti_method_t &method, unsigned radix)
+    void run(const tutti_algorithm_t &algorithm, unsigned radix)
     {
-        const size_t slices = method.room.fixed + method.room.per_radix * size_t{radix} +
-                              method.room.per_rank * size_t{world.shape.size};
-        const size_t count = world.fragments(slice);
+        const tutti_problem_t problem = world.problem(TUTTI_NET_BETWEEN_MACHINES);
+        const size_t          slices  = tutti_cost_room(&problem, {&algorithm, radix});
+        const size_t          count   = world.fragments(slice);
         for (fragment = 0; fragment < count; fragment++) {
-            plans = world.build(method.build, radix, slice, fragment);
+            plans = world.build(algorithm, radix, slice, fragment);
             match(plans);
             for (uint32_t rank = 0; rank < plans.size(); rank++)
                 load(rank, slices * slice);
@@ -88,6 +109,7 @@ private:
     std::vector<Plan>         plans;
     std::vector<uint32_t>     ready;
     std::vector<const Cell *> inputs;
+    std::vector<Value>        terms;
     std::vector<Value>        expected; // A vector's reduction as first seen, by element.
     const size_t              unit, slice;
     size_t                    fragment = 0;
@@ -136,7 +158,7 @@ private:
     {
         const Plan  &plan    = plans[rank];
         const size_t bytes   = plan.kept_bytes + plan.round_bytes;
-        const size_t padding = 2 * ALIGNMENT * (plan.most_messages + 2);
+        const size_t padding = 2 * ALIGNMENT * (plan.most_messages + plan.most_inputs + 4);
         Process     &process = processes[rank];
         require(bytes <= declared + padding, rank, "takes more scratch than is declared");
         process.scratch.assign(bytes / unit,
@@ -268,14 +290,15 @@ private:
 
     void compute(uint32_t rank, const tutti_step_t &step)
     {
-        const size_t count = step.bytes / unit;
-        Cell        *out   = cells(rank, step.at, step.bytes);
+        const size_t count = step.bytes / unit, input_bytes = tutti_step_input_bytes(&step);
+        Cell        *out = cells(rank, step.at, step.bytes);
         require(step.inputs <= plans[rank].most_inputs, rank, "has uncounted inputs");
         inputs.clear();
         for (uint32_t i = 0; i < step.inputs; i++) {
             const tutti_place_t place = plans[rank].inputs.items[step.first_input + i];
-            const Cell         *in    = cells(rank, place, step.bytes);
-            require(in == out || place.space / 2 != step.at.space / 2 || in + count <= out ||
+            const Cell         *in    = cells(rank, place, input_bytes);
+            require((in == out && input_bytes == step.bytes) ||
+                        place.space / 2 != step.at.space / 2 || in + input_bytes / unit <= out ||
                         out + count <= in,
                     rank, "has a result that straddles an input");
             if (step.kind != TUTTI_STEP_COPY) {
@@ -284,18 +307,64 @@ private:
             }
             inputs.push_back(in);
         }
-        if (step.kind == TUTTI_STEP_COPY && inputs[0] == out)
+        if (step.kind != TUTTI_STEP_COPY) {
+            reduce(rank, step, out);
             return;
-        for (size_t i = 0; i < count; i++) {
-            Value sum = read(rank, inputs[0][i]);
-            for (size_t term = 1; term < inputs.size(); term++)
-                sum = combine(sum, read(rank, inputs[term][i]));
-            if (step.kind != TUTTI_STEP_COPY)
-                sum.expression = mix(sum.expression, 0); // The result is rounded to its type.
-            if (step.kind == TUTTI_STEP_REDUCE_FINAL)
-                sum.finals = sum.finals ? 2 : 1;
-            write(rank, out[i]) = sum;
         }
+        const bool scales = world.shape.premultiplied &&
+                            plans[rank].inputs.items[step.first_input].space == TUTTI_SPACE_SRC;
+        if (scales)
+            require_host(rank, step.at);
+        for (size_t i = 0; i < count && (scales || inputs[0] != out); i++) {
+            Value value = read(rank, inputs[0][i]);
+            if (scales)
+                value.expression = marked(value.expression, Mark::premultiplied);
+            write(rank, out[i]) = value;
+        }
+    }
+
+    // One element of a reduction's input, which takes `width` cells.
+    Value term_at(uint32_t rank, const Cell *at, size_t width) const
+    {
+        for (size_t i = 0; i < width; i++)
+            require(read(rank, at[i]).slice_of_wide == (width > 1 ? i + 1 : 0) &&
+                        at[i].value.terms == at[0].value.terms,
+                    rank, "reads a term at the wrong width");
+        return at[0].value;
+    }
+
+    // As a kernel does it.
+    void reduce(uint32_t rank, const tutti_step_t &step, Cell *out)
+    {
+        const size_t from  = step.flags & TUTTI_REDUCE_FROM_WIDE ? 4 / unit : 1;
+        const size_t to    = step.flags & TUTTI_REDUCE_TO_WIDE ? 4 / unit : 1;
+        const bool   final = step.flags & TUTTI_REDUCE_FINAL;
+        for (size_t i = 0; i < step.bytes / unit / to; i++) {
+            terms.clear();
+            for (const Cell *input : inputs)
+                terms.push_back(term_at(rank, input + i * from, from));
+            Value sum = bracket(terms.data(), terms.size(),
+                                step.flags & TUTTI_REDUCE_IN_PAIRS ? 2 : 8, combine);
+            if (final && world.shape.op == UCC_OP_AVG)
+                sum.expression = marked(sum.expression, Mark::divided,
+                                        step.ranks ? step.ranks : world.shape.size);
+            if (is_small_float() && to == 1)
+                sum.expression = marked(sum.expression, Mark::rounded);
+            if (final && !step.ranks)
+                sum.finals = sum.finals ? 2 : 1;
+            for (size_t cell = 0; cell < to; cell++) {
+                sum.slice_of_wide               = static_cast<uint8_t>(to > 1 ? cell + 1 : 0);
+                write(rank, out[i * to + cell]) = sum;
+            }
+        }
+    }
+
+    void weigh(uint32_t rank, const tutti_step_t &step)
+    {
+        std::for_each_n(cells(rank, step.at, step.bytes), step.bytes / unit, [&](Cell &cell) {
+            require(cell.value.slice_of_wide, rank, "reads a term at the wrong width");
+            write(rank, cell).expression = marked(cell.value.expression, Mark::weighed, step.ranks);
+        });
     }
 
     static Value combine(const Value &left, const Value &right)
@@ -315,6 +384,8 @@ private:
             const tutti_step_t &step = plans[rank].steps.items[process.next];
             if (step.kind <= TUTTI_STEP_RECV)
                 post(rank, step);
+            else if (step.kind == TUTTI_STEP_WEIGH)
+                weigh(rank, step);
             else if (step.kind != TUTTI_STEP_WAIT)
                 compute(rank, step);
             else if (process.unmatched == 0)
@@ -335,6 +406,54 @@ private:
         return input_hash(block, personal ? rank : 0, index);
     }
 
+    bool is_small_float() const { return unit < 4; }
+
+    // What a machine's sum is divided by, so that it fits its type.
+    uint32_t shrinkage(uint32_t ranks) const
+    {
+        uint32_t power = 1;
+        while (power < ranks)
+            power *= 2;
+        if (world.shape.op != UCC_OP_AVG || world.shape.datatype == UCC_DT_BFLOAT16)
+            return 1;
+        return world.shape.datatype == UCC_DT_FLOAT16 ? power : ranks;
+    }
+
+    // The expression that the team's grouping gives. It shares no code with the library.
+    uint64_t grouped_expression(uint32_t block, size_t index) const
+    {
+        const Case &shape   = world.shape;
+        const bool  average = shape.op == UCC_OP_AVG;
+        const bool  by_rank = shape.datatype == USERS_TYPE &&
+                             !std::is_sorted(shape.machine_of.begin(), shape.machine_of.end());
+        std::vector<std::vector<uint64_t>> machines(shape.size);
+        for (uint32_t rank = 0; rank < shape.size; rank++) {
+            const uint64_t input = input_hash(rank, block, index);
+            machines[by_rank || shape.machine_of.empty() ? rank : shape.machine_of[rank]].push_back(
+                shape.premultiplied ? marked(input, Mark::premultiplied) : input);
+        }
+        while (machines.back().empty())
+            machines.pop_back();
+
+        std::vector<uint64_t> results;
+        for (const std::vector<uint64_t> &own : machines) {
+            const auto ranks = static_cast<uint32_t>(own.size());
+            uint64_t   sum   = bracket(own.data(), ranks, 8, mix);
+            if (machines.size() > 1 && ranks > 1 && is_small_float()) {
+                const uint32_t by = shrinkage(ranks);
+                sum = marked(marked(marked(sum, Mark::divided, by), Mark::rounded), Mark::weighed,
+                             by);
+            }
+            results.push_back(
+                shape.weights.empty()
+                    ? sum
+                    : marked(sum, Mark::weighed, shrinkage(shape.weights[results.size()])));
+        }
+        const uint64_t sum = marked(bracket(results.data(), results.size(), 2, mix), Mark::divided,
+                                    average ? shape.size : 1);
+        return is_small_float() && shape.size > 1 ? marked(sum, Mark::rounded) : sum;
+    }
+
     void judge_reduction(uint32_t rank, const Value &value, size_t index, Order order)
     {
         const uint32_t size   = world.shape.size;
@@ -346,17 +465,14 @@ private:
                     "sums in another order than its peers");
             return;
         }
-        uint64_t terms = 0, fold = 0;
-        for (uint32_t from = 0; from < size; from++) {
-            const uint64_t hash = input_hash(from, vector ? 0 : rank, index);
-            terms += hash;
-            fold = from ? mix(fold, hash) : hash;
-        }
-        require(value.terms == terms, rank, "has a wrong output");
+        uint64_t all = 0;
+        for (uint32_t from = 0; from < size; from++)
+            all += input_hash(from, vector ? 0 : rank, index);
+        require(value.terms == all && !value.slice_of_wide, rank, "has a wrong output");
         require(value.finals == (size > 1), rank, "does not end with one final reduction");
-        require(order == Order::any || value.ascending, rank, "sums out of rank order");
-        require(order != Order::one_fold || size == 1 || value.expression == mix(fold, 0), rank,
-                "sums in more than one step");
+        require(!order.of_ranks || value.ascending, rank, "sums out of rank order");
+        require(!order.grouped || value.expression == grouped_expression(vector ? 0 : rank, index),
+                rank, "does not keep the team's grouping");
         expected.push_back(value);
     }
 
@@ -374,11 +490,11 @@ private:
 
 } // namespace
 
-void check(const Case &shape, const tutti_method_t &method, unsigned radix, size_t slice,
+void check(const Case &shape, const tutti_algorithm_t &algorithm, unsigned radix, size_t slice,
            Order order)
 {
     Machine machine(shape, slice);
-    machine.run(method, radix);
+    machine.run(algorithm, radix);
     machine.judge(order);
 }
 

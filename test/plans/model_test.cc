@@ -104,12 +104,12 @@ TEST(CostModel, KeepsRankOrderForUsersReductionsWhateverIsAsked)
 {
     for (const ucc_coll_type_t type :
          {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_REDUCE, UCC_COLL_TYPE_REDUCE_SCATTER}) {
-        const tutti_problem_t problem = {type, 40, 40U << 20, 12, FAR, 4, true};
+        const tutti_problem_t problem = {type, 40, 40U << 20, 12,    FAR, 4,
+                                         true, 0,  true,      false, 1,   {40, 1, true}};
         for (unsigned index = 0; index < 8; index++) {
             const tutti_estimate_t chosen =
                 tutti_cost_choose(&problem, {tutti_algorithm_at(type, index), 0});
-            EXPECT_TRUE(chosen.choice.algorithm->method->in_rank_order ||
-                        chosen.choice.radix == problem.size);
+            EXPECT_TRUE(chosen.choice.algorithm->method->keeps_grouping);
             EXPECT_EQ(0U, chosen.slice % 12);
         }
         EXPECT_EQ(0U, tutti_tiered_find(&problem, {4, 10, false}).slice);
@@ -145,7 +145,7 @@ TEST(Scratch, FitsALaneForAnyAlgorithmAndATerabyte)
             for (unsigned i = tutti_cost_candidates(&problem, all, TUTTI_MAX_CANDIDATES); i--;) {
                 const tutti_choice_t choice = all[i].choice;
                 for (const Plan &plan :
-                     world.build(choice.algorithm->method->build, choice.radix, all[i].slice, 0))
+                     world.build(*choice.algorithm, choice.radix, all[i].slice, 0))
                     ASSERT_LE(plan.kept_bytes + plan.round_bytes, TUTTI_LANE_BYTES)
                         << bit << " @" << choice.algorithm->name << ", " << size << " ranks";
             }

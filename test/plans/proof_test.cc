@@ -24,22 +24,57 @@ template <typename Visit> void each_algorithm(Visit visit)
 // Slices of `slice` elements stand for the real ones, which are far longer.
 void prove(const Case &shape, tutti_choice_t choice, size_t slice)
 {
-    const tutti_problem_t problem = {shape.type, shape.size, 0, 1, TUTTI_NET_SHARED_MEMORY,
-                                     1,          false};
-    const unsigned        radix   = tutti_cost_choose(&problem, choice).choice.radix;
-    const tutti_method_t &method  = *choice.algorithm->method;
-    const Order           order   = choice.algorithm == tutti_algorithm_in_rank_order(shape.type)
-                                        ? Order::one_fold
-                                    : method.in_rank_order ? Order::ranks
-                                                           : Order::any;
+    tutti_problem_t problem = World(shape).problem(TUTTI_NET_SHARED_MEMORY);
+    problem.bytes           = 0;
+    choice                  = tutti_cost_choose(&problem, choice).choice;
+    const unsigned radix    = choice.radix;
+    const bool     grouped  = problem.grouped && tutti_cost_keeps_bits(&problem, choice);
     try {
-        check(shape, method, radix, slice * shape.element_bytes(), order);
+        check(shape, *choice.algorithm, radix, slice * shape.element_bytes(),
+              {problem.in_rank_order, grouped});
     } catch (const Flaw &flaw) {
         FAIL() << flaw.what() << ": collective bit " << __builtin_ctz(shape.type) << " @"
                << choice.algorithm->name << "/" << radix << ", size " << shape.size << ", count "
                << shape.count << ", slice " << slice << ", root " << shape.root << ", in place "
-               << shape.in_place << ", staging " << shape.staging << ", seed " << shape.seed;
+               << shape.in_place << ", staging " << shape.staging << ", seed " << shape.seed
+               << ", datatype " << shape.datatype << ", op " << shape.op << ", premultiplied "
+               << shape.premultiplied << ", machines " << testing::PrintToString(shape.machine_of);
     }
+}
+
+// One machine, one for each rank, even runs of ranks, or any scatter. Machines are numbered in the
+// order of their first ranks.
+std::vector<uint32_t> machines_drawn(uint32_t size, uint64_t seed)
+{
+    const uint64_t        style = mix(seed, 0) % 5, some = 1 + mix(seed, 1) % size;
+    std::vector<uint32_t> machine_of, seen;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        const uint64_t names[] = {0, 0, rank, rank / some, mix(seed, rank + 2) % some};
+        const auto     known   = std::find(seen.begin(), seen.end(), names[style]);
+        machine_of.push_back(static_cast<uint32_t>(known - seen.begin()));
+        if (known == seen.end())
+            seen.push_back(static_cast<uint32_t>(names[style]));
+    }
+    return machine_of;
+}
+
+Case with_reduction_drawn(Case shape)
+{
+    constexpr ucc_datatype_t DATATYPES[] = {UCC_DT_FLOAT32,       UCC_DT_FLOAT16, UCC_DT_BFLOAT16,
+                                            TUTTI_DT_FLOAT8_E4M3, UCC_DT_INT32,   USERS_TYPE};
+    const auto draw = [&](uint64_t what, uint64_t bound) { return mix(~shape.seed, what) % bound; };
+    if (!(shape.type & REDUCING))
+        return shape;
+    shape.datatype      = DATATYPES[draw(0, std::size(DATATYPES))];
+    shape.op            = draw(1, 2) && shape.datatype != USERS_TYPE ? UCC_OP_AVG : UCC_OP_SUM;
+    shape.premultiplied = shape.op == UCC_OP_SUM && shape.datatype != USERS_TYPE && draw(2, 3) == 0;
+    shape.machine_of    = machines_drawn(shape.size, draw(3, UINT64_MAX));
+    const bool leaders  = shape.size > 1 && shape.machine_of.back() == shape.size - 1;
+    for (uint32_t rank = 0;
+         leaders && shape.op == UCC_OP_AVG && shape.datatype == UCC_DT_FLOAT16 && rank < shape.size;
+         rank++)
+        shape.weights.push_back(static_cast<uint32_t>(1 + draw(4 + rank, 4)));
+    return shape;
 }
 
 // Draws the radix, the root, the placement and the memory types from `seed`. A lean case has one
@@ -59,7 +94,8 @@ void prove_drawn(ucc_coll_type_t type, const tutti_algorithm_t *algorithm, uint3
                               draw(4, 2) == 1,
                               seed};
     const unsigned radix   = 2 + draw(5, draw(6, 2) ? 3 : 15);
-    prove(shape, {algorithm, radix - (algorithm->radix == TUTTI_RADIX_WINDOW)}, slice);
+    prove(with_reduction_drawn(shape),
+          {algorithm, radix - (algorithm->radix == TUTTI_RADIX_WINDOW)}, slice);
 }
 
 void prove_sizes(uint32_t first, uint32_t last, unsigned draws, bool lean)
@@ -82,6 +118,42 @@ TEST(Proof, HeavyEveryTeamSizeTo130)
     prove_sizes(14, 130, 1, true);
 }
 
+// Whatever the cost model may pick, for any size of call, has the team's one grouping.
+void prove_candidates(uint32_t first, uint32_t last, unsigned draws)
+{
+    constexpr ucc_coll_type_t TYPES[] = {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_REDUCE,
+                                         UCC_COLL_TYPE_REDUCE_SCATTER,
+                                         UCC_COLL_TYPE_REDUCE_SCATTERV};
+    for (uint32_t size = first; size <= last; size++) {
+        for (unsigned draw = 0; draw < draws && !testing::Test::HasFailure(); draw++) {
+            const uint64_t        seed  = mix(size, draw);
+            const ucc_coll_type_t type  = TYPES[(size + draw) % 4];
+            const size_t          count = type & TUTTI_VECTOR_TYPES ? size + 3 : 2;
+            const Case            shape =
+                with_reduction_drawn({type, size, count, static_cast<uint32_t>(seed % size),
+                                      (seed >> 20 & 1) != 0, (seed >> 21 & 1) != 0, seed});
+            const tutti_problem_t problem = World(shape).problem(TUTTI_NET_BETWEEN_MACHINES);
+            tutti_estimate_t      all[TUTTI_MAX_CANDIDATES];
+            const unsigned candidates = tutti_cost_candidates(&problem, all, TUTTI_MAX_CANDIDATES);
+            ASSERT_GT(candidates, 0U);
+            for (unsigned i = 0; i < candidates; i++) {
+                ASSERT_TRUE(tutti_cost_keeps_bits(&problem, all[i].choice));
+                prove(shape, all[i].choice, count);
+            }
+        }
+    }
+}
+
+TEST(Proof, EveryDefaultKeepsTheGroupingTo20)
+{
+    prove_candidates(2, 20, 32);
+}
+
+TEST(Proof, HeavyEveryDefaultKeepsTheGroupingTo130)
+{
+    prove_candidates(21, 130, 1);
+}
+
 // The work of the others grows with the square of the size, so they are left to the long run.
 TEST(Proof, LogarithmicPlansTo4096)
 {
@@ -100,6 +172,8 @@ TEST(Proof, DISABLED_LongRun)
 {
     prove_sizes(1, 32, 30, false);
     prove_sizes(33, 130, 6, true);
+    prove_candidates(2, 32, 400);
+    prove_candidates(33, 130, 24);
     for (const uint32_t size : {255, 256, 257, 729, 1000})
         prove_sizes(size, size, 3, true);
     prove_sizes(4096, 4096, 1, true);
@@ -108,10 +182,11 @@ TEST(Proof, DISABLED_LongRun)
 // ---- Broken plans, for two ranks unless they say otherwise ----
 
 void expect_flaw(const Case &shape, tutti_build_fn build, const std::string &words,
-                 Order order = Order::any)
+                 Order order = {})
 {
+    const tutti_method_t method = {build, nullptr, false, {4, 0, 0}};
     try {
-        check(shape, {build, nullptr, false, {4, 0, 0}}, 2, 1024, order);
+        check(shape, {"broken", &method}, 2, 1024, order);
         ADD_FAILURE() << "accepted a plan that should be found to be one that " << words;
     } catch (const Flaw &flaw) {
         EXPECT_NE(std::string(flaw.what()).find(words), std::string::npos) << flaw.what();
@@ -125,7 +200,7 @@ void swap_terms(tutti_builder_t *b, uint32_t first)
 {
     plan_send(b, b->rank ^ 1, b->src);
     for (const uint32_t rank : {first, first ^ 1})
-        rank == b->rank ? plan_term(b, b->src) : plan_term_from(b, rank, b->src.bytes);
+        rank == b->rank ? plan_term(b, b->src) : plan_input_from(b, rank, b->src.bytes);
 }
 
 TEST(Checker, RejectsWrongSums)
@@ -147,13 +222,12 @@ TEST(Checker, RejectsWrongSums)
             plan_reduce(b, b->dst, true);
         },
         "another order");
-    expect_flaw(
-        SUM,
-        [](tutti_builder_t *b) {
-            swap_terms(b, 1);
-            plan_reduce(b, b->dst, true);
-        },
-        "out of rank order", Order::ranks);
+    expect_flaw(SUM,
+                [](tutti_builder_t *b) {
+                    swap_terms(b, 1);
+                    plan_reduce(b, b->dst, true);
+                },
+                "out of rank order", {true, false});
     expect_flaw(
         SUM,
         [](tutti_builder_t *b) {
@@ -161,8 +235,36 @@ TEST(Checker, RejectsWrongSums)
             plan_reduce(b, b->dst, false);
         },
         "one final reduction");
-    expect_flaw({UCC_COLL_TYPE_ALLREDUCE, 4, 8}, tutti_recursive_allreduce.build,
-                "more than one step", Order::one_fold);
+}
+
+TEST(Checker, RejectsOtherGroupingsAndRoundings)
+{
+    Case one_machine       = {UCC_COLL_TYPE_ALLREDUCE, 4, 8};
+    one_machine.machine_of = {0, 0, 0, 0};
+    expect_flaw(one_machine, tutti_doubling_allreduce.build, "the team's grouping", {false, true});
+    expect_flaw({UCC_COLL_TYPE_ALLREDUCE, 3, 8}, tutti_ring_allreduce.build, "the team's grouping",
+                {false, true});
+
+    Case halves     = SUM;
+    halves.datatype = UCC_DT_FLOAT16;
+    expect_flaw(halves,
+                [](tutti_builder_t *b) { // It rounds once too often.
+                    b->view.divisor = 1;
+                    swap_terms(b, 0);
+                    plan_term(b, plan_reduce(b, b->dst, true));
+                    b->view.divisor = 0;
+                    plan_reduce(b, b->dst, true);
+                },
+                "the team's grouping", {false, true});
+    expect_flaw(
+        halves,
+        [](tutti_builder_t *b) {
+            const tutti_ref_t input = b->src;
+            plan_send(b, b->rank ^ 1, input);
+            plan_partial_from(b, b->rank ^ 1, input.bytes);
+            plan_reduce(b, plan_within(b->dst, 0, input.bytes / 2), true);
+        },
+        "wrong width");
 }
 
 TEST(Checker, RejectsWrongUseOfMemory)
@@ -199,10 +301,10 @@ TEST(Checker, RejectsReceivesThatArePostedTooEarly)
         {UCC_COLL_TYPE_ALLREDUCE, 2, 8, 0, true},
         [](tutti_builder_t *b) {
             plan_send(b, b->rank ^ 1, b->src);
-            plan_term_from(b, b->rank ^ 1, b->src.bytes);
+            plan_input_from(b, b->rank ^ 1, b->src.bytes);
             plan_reduce(b, b->dst, true);
             plan_send(b, b->rank ^ 1, b->src);
-            plan_term_from(b, b->rank ^ 1, b->src.bytes);
+            plan_input_from(b, b->rank ^ 1, b->src.bytes);
             post_last_step_early(b);
         },
         "buffer in use");

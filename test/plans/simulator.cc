@@ -49,8 +49,8 @@ public:
           met(plans.size())
     {
         for (uint32_t fragment = 0; fragment < plans.size(); fragment++) {
-            plans[fragment] = world.build(chosen.choice.algorithm->method->build,
-                                          chosen.choice.radix, chosen.slice, fragment);
+            plans[fragment] =
+                world.build(*chosen.choice.algorithm, chosen.choice.radix, chosen.slice, fragment);
             match(plans[fragment]);
             for (uint32_t rank = 0; rank < hosts.size(); rank++) {
                 met[fragment].emplace_back(plans[fragment][rank].steps.count);
@@ -171,7 +171,8 @@ private:
             } else if (step.kind == TUTTI_STEP_COPY) {
                 host.cpu += step.bytes * link.copy_per_byte;
             } else {
-                host.cpu += step.bytes * (step.inputs - 1) * link.reduce_per_byte;
+                host.cpu += tutti_step_input_bytes(&step) * (std::max(step.inputs, 2U) - 1) *
+                            link.reduce_per_byte;
             }
         }
         lane.next = 0;

@@ -1,7 +1,10 @@
 // Lays out each rank's call, builds its plans and matches their messages.
 #include "world.h"
 
+#include "utils/reductions.h"
+
 #include <algorithm>
+#include <numeric>
 
 namespace plans
 {
@@ -11,6 +14,13 @@ uint64_t mix(uint64_t a, uint64_t b)
     const uint64_t first  = (a ^ 0x51ed270b9f3a6c45ULL) * 0xd6e8feb86659fd93ULL;
     const uint64_t second = ((first ^ first >> 31) + b) * 0x9e3779b97f4a7c15ULL;
     return (second ^ second >> 29) * 0xd6e8feb86659fd93ULL ^ second >> 32;
+}
+
+size_t Case::element_bytes() const
+{
+    if (!(type & REDUCING) || datatype == TUTTI_DT_FLOAT8_E4M3)
+        return 1;
+    return datatype == UCC_DT_FLOAT16 || datatype == UCC_DT_BFLOAT16 ? 2 : 4;
 }
 
 size_t Case::count_between(uint32_t from, uint32_t to) const
@@ -76,7 +86,10 @@ void describe(const Case &shape, uint32_t rank, Member &member)
     call.size              = shape.size;
     call.root              = shape.root;
     if (type & REDUCING)
-        call.reduction = {never_run, UCC_DT_FLOAT32, shape.element_bytes(), UCC_OP_SUM, shape.size};
+        call.reduction = {never_run, shape.datatype, shape.element_bytes(), shape.op, shape.size};
+    if (shape.premultiplied)
+        call.scale.run = [](void *, const void *, size_t, uint64_t) {};
+    call.weights = shape.weights.empty() ? nullptr : shape.weights.data();
     if (!(type & SIGNALS) && (is_root || !(type & SCATTERS)))
         call.src.blocks = type & MANY_IN ? shape.size : 1;
     if (!(type & SIGNALS) && (is_root || !(type & (GATHERS | UCC_COLL_TYPE_REDUCE))))
@@ -112,6 +125,13 @@ World::World(const Case &wanted) : shape(wanted), members(wanted.size)
 {
     for (uint32_t rank = 0; rank < shape.size; rank++)
         describe(shape, rank, members[rank]);
+    std::vector<uint32_t> machine_of = shape.machine_of;
+    if (machine_of.empty()) {
+        machine_of.resize(shape.size);
+        std::iota(machine_of.begin(), machine_of.end(), 0);
+    }
+    if (tutti_layout_init(&layout, machine_of.data(), shape.size) != UCC_OK)
+        throw std::bad_alloc();
 }
 
 tutti_problem_t World::problem(tutti_net_t net) const
@@ -122,8 +142,17 @@ tutti_problem_t World::problem(tutti_net_t net) const
     else if (!(shape.type & TUTTI_PRIVATE_TYPES))
         for (uint32_t rank = 0; rank < shape.size; rank++)
             count += shape.count_between(rank, rank);
-    return {shape.type,      shape.size, count * shape.element_bytes(), shape.element_bytes(), net,
-            TUTTI_MAX_LANES, false};
+    tutti_problem_t problem = {
+        shape.type, shape.size,      count * shape.element_bytes(), shape.element_bytes(),
+        net,        TUTTI_MAX_LANES, shape.datatype == USERS_TYPE};
+    const tutti_reduction_t *reduction = &members[0].call.reduction;
+    if ((problem.grouped = reduction->run && tutti_reduction_is_grouped(reduction))) {
+        const bool shared = layout.spread.machines > 1 && layout.spread.most > 1;
+        problem.shrinks  = !shape.weights.empty() || (shared && tutti_reduction_shrinks(reduction));
+        problem.widening = tutti_reduction_widening(reduction);
+        problem.spread   = layout.spread;
+    }
+    return problem;
 }
 
 size_t World::fragments(size_t slice) const
@@ -134,17 +163,27 @@ size_t World::fragments(size_t slice) const
     return most;
 }
 
-std::vector<Plan> World::build(tutti_build_fn method, unsigned radix, size_t slice,
+std::vector<Plan> World::build(const tutti_algorithm_t &algorithm, unsigned radix, size_t slice,
                                size_t fragment) const
 {
-    std::vector<Plan> plans(shape.size);
-    tutti_builder_t   builder = {};
-    bool              built   = true;
+    std::vector<Plan>     plans(shape.size);
+    tutti_builder_t       builder   = {};
+    bool                  built     = true;
+    const tutti_problem_t whole     = problem(TUTTI_NET_BETWEEN_MACHINES);
+    const bool            in_stages = tutti_cost_in_stages(&whole, {&algorithm, radix});
     for (const Member &member : members) {
-        const tutti_fragment_t part = {
-            &member.call, slice, fragment, radix, {member.off_wire[0], member.off_wire[1]}};
+        const tutti_fragment_t part = {&member.call,
+                                       slice,
+                                       fragment,
+                                       radix,
+                                       {member.off_wire[0], member.off_wire[1]},
+                                       0,
+                                       0,
+                                       whole.spread.machines > 1,
+                                       in_stages ? &layout : nullptr};
         if (fragment < tutti_fragment_count(&member.call, slice))
-            built &= tutti_plan_build(&builder, &plans[member.call.rank], method, &part) == UCC_OK;
+            built &= tutti_plan_build(&builder, &plans[member.call.rank], algorithm.method->build,
+                                      &part) == UCC_OK;
     }
     tutti_builder_free(&builder);
     if (!built)

@@ -28,6 +28,8 @@ constexpr uint64_t SIGNALS = UCC_COLL_TYPE_BARRIER | UCC_COLL_TYPE_FANIN | UCC_C
 constexpr uint64_t UNEVEN =
     TUTTI_PRIVATE_TYPES | UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV;
 
+constexpr ucc_datatype_t USERS_TYPE = 0x1000 | UCC_DATATYPE_GENERIC;
+
 uint64_t mix(uint64_t a, uint64_t b);
 
 struct Case {
@@ -39,7 +41,14 @@ struct Case {
     bool            staging  = false; // Some ranks' buffers are not host memory.
     uint64_t        seed     = 0;
 
-    size_t element_bytes() const { return type & REDUCING ? 4 : 1; }
+    // The rest is for reductions.
+    ucc_datatype_t        datatype = UCC_DT_FLOAT32; // One of 4, 2 or 1 bytes, or USERS_TYPE.
+    ucc_reduction_op_t    op       = UCC_OP_SUM;
+    std::vector<uint32_t> machine_of{}; // By rank. If it is empty, each rank has a machine.
+    std::vector<uint32_t> weights{};    // As in the leaders' part of an average.
+    bool                  premultiplied = false;
+
+    size_t element_bytes() const;
     // The elements that `to` gets from `from`.
     size_t count_between(uint32_t from, uint32_t to) const;
 };
@@ -65,15 +74,18 @@ class World
 {
 public:
     explicit World(const Case &shape);
+    World(const World &) = delete;
+    ~World() { tutti_layout_free(&layout); }
 
     tutti_problem_t problem(tutti_net_t net) const;
     size_t          fragments(size_t slice) const;
     // A rank that has no part in the fragment gets an empty plan.
-    std::vector<Plan> build(tutti_build_fn method, unsigned radix, size_t slice,
+    std::vector<Plan> build(const tutti_algorithm_t &algorithm, unsigned radix, size_t slice,
                             size_t fragment) const;
 
     const Case          shape;
     std::vector<Member> members;
+    tutti_layout_t      layout{};
 };
 
 // Fills each plan's `partner`. Throws where a message has none, or one of another length.

@@ -22,14 +22,14 @@ static const unsigned hierarchy_parts_a_fragment[TUTTI_SUBTEAMS] = {2, 1};
 
 typedef struct {
     ucc_coll_type_t type;
-    bool            in_rank_order;
+    bool            in_rank_order, grouped;
     size_t          bytes, element_bytes;
+    unsigned        widening;
     size_t          slice; /* 0 where a flat plan is faster. */
 } hierarchy_verdict_t;
 
 typedef struct tutti_hierarchy {
-    tutti_layout_t layout;
-    tutti_tiers_t  tiers;
+    tutti_tiers_t tiers;
 
     uint64_t settled;               /* The whole team's last call whose numbers are used up. */
     uint64_t extra;                 /* The fragments of all calls that have had extra numbers. */
@@ -62,10 +62,10 @@ static int hierarchy_compare(const void *left, const void *right, void *team)
     return at_a != at_b ? (at_a > at_b) - (at_a < at_b) : (a > b) - (a < b);
 }
 
-/* Fills `machine_of`, and `leaders` with as many ranks as it returns. */
-static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t *leaders)
+/* Fills `machine_of` and returns the number of machines. `sorted` is room for a number a rank. */
+static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t *sorted)
 {
-    uint32_t *sorted = leaders, machines = 0;
+    uint32_t machines = 0;
     for (uint32_t rank = 0; rank < team->size; rank++)
         sorted[rank] = rank;
     qsort_r(sorted, team->size, sizeof(*sorted), hierarchy_compare, team);
@@ -74,14 +74,8 @@ static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t
             leader = sorted[i];
         machine_of[sorted[i]] = leader; /* Until the next loop numbers it. */
     }
-    for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (machine_of[rank] == rank) {
-            leaders[machines] = rank;
-            machine_of[rank]  = machines++;
-        } else {
-            machine_of[rank] = machine_of[machine_of[rank]];
-        }
-    }
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        machine_of[rank] = machine_of[rank] == rank ? machines++ : machine_of[machine_of[rank]];
     return machines;
 }
 
@@ -91,16 +85,14 @@ static ucc_status_t hierarchy_start_subteam(ucc_team_h team, tutti_subteam_t whi
     return tutti_team_create_sub(team, ranks, size, which, &team->subteams[which]);
 }
 
-static ucc_status_t hierarchy_build(ucc_team_h team, const uint32_t *machine_of,
-                                    const uint32_t *leaders)
+static ucc_status_t hierarchy_build(ucc_team_h team)
 {
-    tutti_hierarchy_t *hierarchy = calloc(1, sizeof(*hierarchy));
+    const tutti_layout_t *layout    = team->layout;
+    tutti_hierarchy_t    *hierarchy = calloc(1, sizeof(*hierarchy));
     if (!hierarchy)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
-    const tutti_layout_t *layout = &hierarchy->layout;
-    ucc_status_t          status = tutti_layout_init(&hierarchy->layout, machine_of, team->size);
-    if (status != UCC_OK || (status = tutti_tiers_init(&hierarchy->tiers, layout)) != UCC_OK) {
-        tutti_layout_free(&hierarchy->layout);
+    ucc_status_t status = tutti_tiers_init(&hierarchy->tiers, layout);
+    if (status != UCC_OK) {
         free(hierarchy);
         return status;
     }
@@ -108,40 +100,55 @@ static ucc_status_t hierarchy_build(ucc_team_h team, const uint32_t *machine_of,
     hierarchy->barrier =
         (tutti_call_t){.type = UCC_COLL_TYPE_BARRIER, .rank = team->rank, .size = team->size};
 
-    const uint32_t machine = machine_of[team->rank];
+    const uint32_t machine = layout->machine_of[team->rank];
     status                 = hierarchy_start_subteam(team, TUTTI_SUBTEAM_MACHINE,
                                                      layout->rank_at + layout->first_place[machine],
                                                      tutti_layout_ranks_on(layout, machine));
-    if (status != UCC_OK || leaders[machine] != team->rank)
+    if (status != UCC_OK || layout->leaders[machine] != team->rank)
         return status;
-    return hierarchy_start_subteam(team, TUTTI_SUBTEAM_LEADERS, leaders, layout->spread.machines);
+    return hierarchy_start_subteam(team, TUTTI_SUBTEAM_LEADERS, layout->leaders,
+                                   layout->spread.machines);
+}
+
+/* A reduction's bits follow the layout even where there is no hierarchy. */
+static ucc_status_t hierarchy_lay_out(ucc_team_h team)
+{
+    uint32_t       *machine_of = calloc(2 * (size_t)team->size, sizeof(*machine_of));
+    tutti_layout_t *layout     = malloc(sizeof(*layout));
+    ucc_status_t    status     = UCC_OK;
+    if (!machine_of || !layout)
+        status = tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
+    else if (hierarchy_survey(team, machine_of, machine_of + team->size) < team->size &&
+             (status = tutti_layout_init(layout, machine_of, team->size)) == UCC_OK)
+        team->layout = layout;
+    if (team->layout != layout)
+        free(layout);
+    free(machine_of);
+    return status;
 }
 
 ucc_status_t tutti_hierarchy_create(ucc_team_h team)
 {
     if (team->one_machine || team->size < 3)
         return UCC_OK;
+    const ucc_status_t status = hierarchy_lay_out(team);
+    if (!team->layout)
+        return status;
     for (uint32_t rank = 0; rank < team->size; rank++) {
         if (!team->members[rank].proc->address->hierarchy)
             return UCC_OK;
     }
-    uint32_t *machine_of = calloc(2 * (size_t)team->size, sizeof(*machine_of));
-    if (!machine_of)
-        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
-    uint32_t          *leaders = machine_of + team->size;
-    const ucc_status_t status  = hierarchy_survey(team, machine_of, leaders) < team->size
-                                     ? hierarchy_build(team, machine_of, leaders)
-                                     : UCC_OK;
-    free(machine_of);
-    return status;
+    return hierarchy_build(team);
 }
 
 void tutti_hierarchy_free(ucc_team_h team)
 {
-    if (!team->hierarchy)
-        return;
-    tutti_tiers_free(&team->hierarchy->tiers);
-    tutti_layout_free(&team->hierarchy->layout);
+    if (team->layout)
+        tutti_layout_free(team->layout);
+    free(team->layout);
+    team->layout = NULL;
+    if (team->hierarchy)
+        tutti_tiers_free(&team->hierarchy->tiers);
     free(team->hierarchy);
     team->hierarchy = NULL;
 }
@@ -151,7 +158,10 @@ void tutti_hierarchy_free(ucc_team_h team)
 void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire)
 {
     const tutti_hierarchy_t *hierarchy = request->tagged ? NULL : request->team->hierarchy;
-    wire->sharing                      = hierarchy ? hierarchy->layout.spread.most : 0;
+    wire->sharing                      = hierarchy ? request->team->layout->spread.most : 0;
+    wire->layout                       = request->team->layout;
+    wire->first                        = request->set.start;
+    wire->stride                       = request->set.stride;
     wire->least_bytes = hierarchy && hierarchy->remnant == request->call.seq ? TUTTI_CELL_BYTES : 0;
     wire->paces_all =
         request->whole &&
@@ -166,17 +176,23 @@ static size_t hierarchy_slice(const tutti_request_t *request)
     tutti_hierarchy_t    *hierarchy = request->team->hierarchy;
     const tutti_wire_t    wire      = {.lanes   = TUTTI_MAX_LANES,
                                        .net     = TUTTI_NET_BETWEEN_MACHINES,
-                                       .sharing = hierarchy->layout.spread.most};
+                                       .sharing = request->team->layout->spread.most};
     const tutti_problem_t problem   = tutti_executor_problem(&request->call, &wire);
     hierarchy_verdict_t  *verdict =
         &hierarchy->verdicts[tutti_hash(problem.bytes, problem.type) % HIERARCHY_VERDICTS];
 
     if (verdict->type != problem.type || verdict->bytes != problem.bytes ||
         verdict->element_bytes != problem.element_bytes ||
-        verdict->in_rank_order != problem.in_rank_order) {
-        const tutti_tiered_t tiered = tutti_tiered_find(&problem, hierarchy->layout.spread);
-        *verdict = (hierarchy_verdict_t){problem.type, problem.in_rank_order, problem.bytes,
-                                         problem.element_bytes, tiered.wins ? tiered.slice : 0};
+        verdict->in_rank_order != problem.in_rank_order || verdict->grouped != problem.grouped ||
+        verdict->widening != problem.widening) {
+        const tutti_tiered_t tiered = tutti_tiered_find(&problem, request->team->layout->spread);
+        *verdict                    = (hierarchy_verdict_t){problem.type,
+                                                            problem.in_rank_order,
+                                                            problem.grouped,
+                                                            problem.bytes,
+                                                            problem.element_bytes,
+                                                            problem.widening,
+                                         tiered.wins ? tiered.slice : 0};
     }
     return verdict->slice;
 }

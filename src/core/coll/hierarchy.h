@@ -8,8 +8,8 @@
 #include "algorithms/executor.h"
 #include "core/coll/request.h"
 
-/* Sets team->hierarchy and starts team->subteams, if the team spans machines, one of them has
- * several ranks, and no member's UCC_CLS objects. */
+/* Sets team->layout if the team spans machines and one of them has several ranks. Unless a member's
+ * UCC_CLS objects, it then sets team->hierarchy and starts team->subteams. */
 ucc_status_t tutti_hierarchy_create(ucc_team_h team);
 void         tutti_hierarchy_free(ucc_team_h team);
 

@@ -24,15 +24,17 @@ static void request_clear(tutti_request_t *request, ucc_team_h team)
 {
     if (request->packing)
         tutti_packing_free(request->packing);
-    request->packing     = NULL;
-    request->team        = team;
-    request->call.rank   = team->rank;
-    request->call.size   = team->size;
-    request->set         = (tutti_rank_set_t){0, 1};
-    request->tagged      = false;
-    request->callback.cb = NULL;
-    request->timeout     = INFINITY;
-    request->fault       = UCC_OK;
+    request->packing        = NULL;
+    request->team           = team;
+    request->call.rank      = team->rank;
+    request->call.size      = team->size;
+    request->call.scale.run = NULL;
+    request->call.weights   = NULL;
+    request->set            = (tutti_rank_set_t){0, 1};
+    request->tagged         = false;
+    request->callback.cb    = NULL;
+    request->timeout        = INFINITY;
+    request->fault          = UCC_OK;
 }
 
 tutti_request_t *tutti_request_take(ucc_team_h team)
@@ -239,26 +241,26 @@ void tutti_requests_abandon(ucc_team_h team)
 /* ---- Running ---- */
 
 /* Offers the call to its route's TLs from `stage` on, and then runs a plan. */
-static inline ucc_status_t request_offer(tutti_request_t *request, ucc_status_t verdict)
+static inline ucc_status_t request_offer(tutti_request_t *request)
 {
-    const tutti_route_t *route  = request->route;
-    tutti_choice_t       choice = route->choice;
+    const tutti_route_t *route = request->route;
 
     for (; request->stage < route->n_direct && !request->tagged; request->stage++) {
         const tutti_team_tl_t *tl = route->direct[request->stage];
-        request->state            = TUTTI_REQUEST_DIRECT;
-        request->polls            = tl->polls;
-        verdict                   = tl->tl->coll_post(tl->state, &request->call);
-        if (verdict != TUTTI_PASS && verdict != TUTTI_PASS_IN_ORDER)
+        if (TUTTI_UNLIKELY(request->call.weights ||
+                           (request->call.scale.run && !tl->tl->premultiplies)))
+            continue;
+        request->state             = TUTTI_REQUEST_DIRECT;
+        request->polls             = tl->polls;
+        const ucc_status_t verdict = tl->tl->coll_post(tl->state, &request->call);
+        if (verdict != TUTTI_PASS)
             return verdict;
     }
     request->state = TUTTI_REQUEST_PLAN;
     if (!route->remote && request->call.size > 1)
         return tutti_fail(UCC_ERR_NO_RESOURCE, "%s: no transport takes this call; check UCC_TLS",
                           tutti_coll_name(request->call.type));
-    if (verdict == TUTTI_PASS_IN_ORDER && request->call.reduction.run)
-        choice = (tutti_choice_t){tutti_algorithm_in_rank_order(request->call.type), 0};
-    return tutti_run_post(request, choice);
+    return tutti_run_post(request, route->choice);
 }
 
 static inline void request_begin(tutti_request_t *request)
@@ -296,18 +298,18 @@ static inline ucc_status_t request_start(tutti_request_t *request)
         status = tutti_packing_pack(request->packing, &request->call);
     if (TUTTI_UNLIKELY(team->hierarchy) && status == UCC_OK && tutti_hierarchy_takes(request))
         return tutti_hierarchy_post(request);
-    return TUTTI_LIKELY(status == UCC_OK) ? request_offer(request, TUTTI_PASS) : status;
+    return TUTTI_LIKELY(status == UCC_OK) ? request_offer(request) : status;
 }
 
 /* Follows up what the direct TL at `stage` has answered. */
 static inline ucc_status_t request_pass_on(tutti_request_t *request, ucc_status_t verdict,
                                            bool *moved)
 {
-    if (TUTTI_LIKELY(verdict != TUTTI_PASS && verdict != TUTTI_PASS_IN_ORDER))
+    if (TUTTI_LIKELY(verdict != TUTTI_PASS))
         return verdict;
     *moved = true;
     request->stage++;
-    return request_offer(request, verdict);
+    return request_offer(request);
 }
 
 static inline ucc_status_t request_test(tutti_request_t *request, bool *moved)

@@ -106,6 +106,8 @@ const char *tutti_datatype_name(unsigned code)
 
 const char *tutti_op_name(ucc_reduction_op_t op)
 {
+    if ((unsigned)op == TUTTI_OP_PREMULTIPLIED)
+        return "premultiplied sum";
     return (unsigned)op < UCC_OP_LAST ? op_names[op] : "invalid";
 }
 

@@ -7,6 +7,11 @@
 #define TUTTI_DATATYPE_CODES          32
 #define TUTTI_DATATYPE_CODE(datatype) ((datatype) >> UCC_DATATYPE_SHIFT)
 
+/* What a call's signature has for the operation of a premultiplied sum. */
+#define TUTTI_OP_PREMULTIPLIED (UCC_OP_LAST + 1)
+/* Where a call's check has its operation: above the datatype's code. */
+#define TUTTI_CHECK_OP_SHIFT 5
+
 typedef struct tutti_predefined {
     size_t      bytes;
     const char *name;

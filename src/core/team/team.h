@@ -46,6 +46,7 @@ struct ucc_team {
     const tutti_route_t
         *routes[TUTTI_COLL_TYPE_COUNT]; /* Each leads to a run that ends at SIZE_MAX. */
     struct tutti_hierarchy *hierarchy;  /* NULL where every call goes flat. */
+    struct tutti_layout    *layout; /* NULL on one machine, or if no machine has several ranks. */
     TAILQ_ENTRY(ucc_team) busy_entry, entry;
 
     uint64_t           id;

@@ -94,6 +94,13 @@ ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32
 #define TUTTI_DT_FLOAT8_E4M3 UCC_PREDEFINED_DT(22)
 #define TUTTI_DT_FLOAT8_E5M2 UCC_PREDEFINED_DT(23)
 
+/* Makes a request's UCC_OP_SUM a premultiplied one: each element of this rank's input counts times
+ * `*factor`, rounded to the datatype. The factor lies in host memory and is read now. It is a value
+ * of the datatype, but real for a complex one, and a float for floats below 32 bits. Every rank
+ * calls this after init and before post, each with a factor of its own, and may repeat it between
+ * posts. Pairs, users' types and those of 128 bits get UCC_ERR_NOT_SUPPORTED. */
+ucc_status_t tutti_collective_premultiply(ucc_coll_req_h request, const void *factor);
+
 #pragma GCC visibility pop
 END_C_DECLS
 

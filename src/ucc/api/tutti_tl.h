@@ -76,7 +76,28 @@ typedef struct tutti_call {
     /* Of an alltoallv, gatherv or scatterv: a peer may send fewer bytes than its block in `dst`
      * has, and the rest then stays as it is. A TL that wants equal counts passes the call on. */
     bool dst_is_room;
+    /* Of a premultiplied sum: this rank's input counts `factor` times. Else `run` is NULL. */
+    struct {
+        tutti_scale_fn run;
+        uint64_t       factor;
+    } scale;
+    /* Of an average whose inputs are machines' sums, divided to fit their type: each one's ranks.
+     * No TL is offered such a call. */
+    const uint32_t *weights;
 } tutti_call_t;
+
+/* Copies a range of a premultiplied sum's input to host memory, times its factor. */
+static inline ucc_status_t tutti_call_scale(const tutti_call_t *call, void *to, const void *from,
+                                            size_t bytes)
+{
+    const bool         on_host = call->src.mem_type == UCC_MEMORY_TYPE_HOST;
+    const ucc_status_t status =
+        on_host ? UCC_OK
+                : tutti_mem_copy(to, UCC_MEMORY_TYPE_HOST, from, call->src.mem_type, bytes);
+    if (status == UCC_OK)
+        call->scale.run(to, on_host ? from : to, bytes, call->scale.factor);
+    return status;
+}
 
 /* ---- Peers and messages ---- */
 
@@ -188,11 +209,9 @@ typedef enum {
 } tutti_reach_t;
 
 /* From coll_post or coll_test: the next candidate takes the call. Every rank must come to the same
- * verdict, before any of them has written to `dst`. */
+ * verdict, before any of them has written to `dst`. Timing may decide it, since a reduction has the
+ * same bits on every path. */
 #define TUTTI_PASS UCC_ERR_NOT_SUPPORTED
-/* The same, where timing decided: a plan then reduces in rank order, so that the bits never vary.
- */
-#define TUTTI_PASS_IN_ORDER UCC_ERR_NOT_FOUND
 
 typedef struct tutti_tl {
     tutti_plugin_head_t head;
@@ -269,6 +288,8 @@ typedef struct tutti_tl {
     ucc_status_t (*link_verify)(void *context, tutti_peer_link_t *link);
     /* In a forked child: closes what would hide the parent's death from these peers. */
     void (*links_disown)(void *context, const tutti_peer_link_t *first);
+
+    bool premultiplies; /* It is offered calls with a `scale` too. */
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

@@ -21,7 +21,7 @@ struct Seat {
 };
 
 struct Board {
-    static constexpr unsigned MAX_RANKS = 64;
+    static constexpr unsigned MAX_RANKS = 128;
 
     std::atomic<int64_t> words[64];
     Seat                 seats[MAX_RANKS];

@@ -137,7 +137,7 @@ static ucc_status_t call_choose(cuda_team_t *team)
         cuda_exchange_begin(team, slots, false);
     } else if ((team->traits & CUDA_DOUBTS) && (team->common & CUDA_SMALL)) {
         cuda_explain(team, CUDA_WHY_IN_DOUBT);
-        return TUTTI_PASS_IN_ORDER;
+        return TUTTI_PASS;
     } else {
         cuda_direct_begin(team);
     }
@@ -147,9 +147,9 @@ static ucc_status_t call_choose(cuda_team_t *team)
 static ucc_status_t call_exchange(cuda_team_t *team, const tutti_call_t *call, bool *moved)
 {
     const ucc_status_t status = cuda_exchange_test(team, moved);
-    if (status == TUTTI_PASS) { /* Another run may fare better, and must give the same bits. */
+    if (status == TUTTI_PASS) {
         cuda_explain(team, CUDA_WHY_NOT_MAPPED);
-        return TUTTI_PASS_IN_ORDER;
+        return TUTTI_PASS;
     }
     if (status != UCC_OK)
         return status;
@@ -184,7 +184,7 @@ ucc_status_t cuda_coll_test(void *state, const tutti_call_t *call, bool *moved)
         return cuda_ahead_test(team, call);
     }
     const ucc_status_t status = call_advance(team, call, moved);
-    if (status == UCC_OK || status == TUTTI_PASS || status == TUTTI_PASS_IN_ORDER) {
+    if (status == UCC_OK || status == TUTTI_PASS) {
         team->phase = CUDA_IDLE;
         cuda_scratch_return(team);
         cuda_ranges_sweep_if_due(team->context, team->record.arrived);

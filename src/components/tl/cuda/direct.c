@@ -57,7 +57,7 @@ static size_t direct_slice(const cuda_team_t *team, size_t *bytes)
 static size_t direct_add_flow(const cuda_team_t *team, const tutti_call_t *call,
                               const cuda_flow_t *flow, tutti_queue_t *queue)
 {
-    uint64_t     sources[CUDA_MAX_RANKS], targets[CUDA_MAX_RANKS];
+    uint64_t     sources[CUDA_MAX_RANKS], targets[CUDA_MAX_RANKS], factors[CUDA_MAX_RANKS];
     const bool   reduces = flow->from == CUDA_EVERYONE;
     const bool   sliced  = reduces && flow->to == CUDA_EVERYONE;
     tutti_job_t  job     = {.kind      = reduces ? TUTTI_JOB_REDUCE : TUTTI_JOB_COPY,
@@ -65,7 +65,8 @@ static size_t direct_add_flow(const cuda_team_t *team, const tutti_call_t *call,
                             .flags     = TUTTI_REDUCE_FINAL,
                             .sources   = sources,
                             .targets   = targets,
-                            .bytes     = flow->bytes};
+                            .bytes     = flow->bytes,
+                            .factors   = cuda_flow_factors(team, call, factors)};
     const size_t start   = sliced ? direct_slice(team, &job.bytes) : 0;
 
     for (uint32_t rank = 0; rank < team->size; rank++)

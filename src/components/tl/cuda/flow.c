@@ -85,3 +85,13 @@ uint64_t cuda_flow_address(const cuda_team_t *team, const tutti_call_t *call,
     return team->imports[rank].slots[side->slot].address + side->offset +
            (uint64_t)flow_span(team, flow, rank, role).offset;
 }
+
+const uint64_t *cuda_flow_factors(const cuda_team_t *team, const tutti_call_t *call,
+                                  uint64_t *factors)
+{
+    if (!call->scale.run)
+        return NULL;
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        factors[rank] = cuda_rank_block(team, rank)->record.factor;
+    return factors;
+}

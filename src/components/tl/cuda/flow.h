@@ -31,6 +31,10 @@ cuda_flow_t cuda_flow(const cuda_team_t *team, const tutti_call_t *call, uint32_
 /* Whether both ends of each flow give it the same length. */
 bool cuda_flows_agree(const cuda_team_t *team, const tutti_call_t *call);
 
+/* Fills and returns `factors`, by rank, for a premultiplied sum. NULL for any other call. */
+const uint64_t *cuda_flow_factors(const cuda_team_t *team, const tutti_call_t *call,
+                                  uint64_t *factors);
+
 /* Where the flow's block of `rank` lies in our address space. */
 uint64_t cuda_flow_address(const cuda_team_t *team, const tutti_call_t *call,
                            const cuda_flow_t *flow, uint32_t rank, cuda_role_t role);

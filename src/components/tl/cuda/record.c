@@ -92,6 +92,7 @@ static ucc_status_t record_fill(cuda_team_t *team, const tutti_call_t *call)
     record->arrived       = tutti_now();
     record->entered       = call->entered > 0 ? call->entered : record->arrived;
     record->check         = call->check;
+    record->factor        = call->scale.factor;
     record->traits = (call->in_place ? CUDA_IN_PLACE : 0) | (call->can_pass ? CUDA_SMALL : 0);
     if (call->reduction.run && !team->context->gpu->reduces(&call->reduction))
         return cuda_pass(team, CUDA_WHY_NO_KERNEL);

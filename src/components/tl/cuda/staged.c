@@ -27,10 +27,11 @@ typedef struct staged_part {
 } staged_part_t;
 
 /* A running total of small floats would be rounded at each rank, and a large team's grouping is no
- * running total. Instead each leaves its input, and the last one reduces them all. */
+ * running total. There, and in a premultiplied sum, each leaves its input and the last one reduces
+ * them all. */
 static bool staged_keeps_total(const tutti_call_t *call)
 {
-    return tutti_reduction_widening(&call->reduction) == 1 &&
+    return tutti_reduction_widening(&call->reduction) == 1 && !call->scale.run &&
            (call->size <= TUTTI_FOLD_RANKS || !tutti_reduction_is_grouped(&call->reduction));
 }
 
@@ -96,14 +97,17 @@ static uint64_t staged_own(const staged_part_t *part, cuda_role_t role)
 static void staged_add(const staged_part_t *part, const uint64_t *sources, unsigned n_sources,
                        const uint64_t *targets, unsigned n_targets, unsigned flags)
 {
-    const tutti_job_t job = {.kind      = n_sources > 1 ? TUTTI_JOB_REDUCE : TUTTI_JOB_COPY,
-                             .reduction = &part->call->reduction,
-                             .flags     = flags,
-                             .n_sources = n_sources,
-                             .n_targets = n_targets,
-                             .sources   = sources,
-                             .targets   = targets,
-                             .bytes     = part->bytes};
+    uint64_t          factors[CUDA_MAX_RANKS];
+    const tutti_job_t job = {
+        .kind      = n_sources > 1 ? TUTTI_JOB_REDUCE : TUTTI_JOB_COPY,
+        .reduction = &part->call->reduction,
+        .flags     = flags,
+        .n_sources = n_sources,
+        .n_targets = n_targets,
+        .sources   = sources,
+        .targets   = targets,
+        .bytes     = part->bytes,
+        .factors   = n_sources > 1 ? cuda_flow_factors(part->team, part->call, factors) : NULL};
     if (n_targets)
         part->team->context->gpu->queue_add(part->team->context->queue, &job);
 }

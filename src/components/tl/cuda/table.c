@@ -128,4 +128,5 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .coll_test            = cuda_coll_test,
     .coll_abort           = cuda_coll_abort,
     .coll_ahead           = cuda_coll_ahead,
+    .premultiplies        = true,
 };

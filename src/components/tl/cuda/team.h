@@ -46,6 +46,7 @@ typedef struct cuda_record {
     uint32_t    check, traits;
     double      entered, arrived; /* When it came into the library, and when to us. */
     uint64_t    device;
+    uint64_t    factor; /* Of a premultiplied sum. */
     uint32_t    epoch;  /* Of its context. */
     uint32_t    epochs; /* The sum of all ranks' epochs at its last handle exchange. */
     cuda_side_t sides[CUDA_SIDES];

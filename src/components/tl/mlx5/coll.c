@@ -1,6 +1,7 @@
 /* The collectives. Bcast and allgather are the protocol itself. Allreduce and barrier sum up the
  * tree to rank 0, which releases all ranks by one multicast. */
 #include "components/tl/mlx5/team.h"
+#include "utils/reductions.h"
 
 /* Up the tree, one multicast and one report are log3(n) + 2 steps, against log2(n) for exchanges
  * between pairs. The two meet at 43 ranks. */
@@ -22,6 +23,10 @@ static bool coll_wins(const mlx5_team_t *team, const tutti_call_t *call)
         return true;
     if (is_allgather(call))
         return team->force || call->size <= CRUMBS_MAX_RANKS || call->bytes / call->size >= packet;
+    /* Our tree is not the team's grouping, and has no room for wider partial results. */
+    if (call->reduction.run && tutti_reduction_is_grouped(&call->reduction) &&
+        (!team->force || tutti_reduction_widening(&call->reduction) > 1))
+        return false;
     return team->force ? call->bytes <= mlx5_parcel_bytes(team->wire)
                        : call->size >= RELEASE_MIN_RANKS && call->bytes <= packet;
 }

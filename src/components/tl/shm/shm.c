@@ -3,6 +3,7 @@
 
 #include "components/tl/shm/inbox.h"
 #include "components/tl/shm/roles.h"
+#include "utils/reductions.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -17,14 +18,16 @@
 ucc_status_t shm_reduce_staged(shm_team_t *team, const tutti_call_t *call, void *to,
                                ucc_memory_type_t type, size_t bytes)
 {
-    shm_context_t *context = team->context;
-    ucc_status_t   status =
-        shm_copy_in(team, context->bounce, team->inputs[team->rank], call->src.mem_type, bytes);
-    team->inputs[team->rank] = context->bounce;
+    const void  *own         = team->inputs[team->rank];
+    void        *result      = type == UCC_MEMORY_TYPE_HOST ? to : team->context->bounce;
+    ucc_status_t status      = call->scale.run
+                                   ? tutti_call_scale(call, result, own, bytes)
+                                   : shm_copy_in(team, result, own, call->src.mem_type, bytes);
+    team->inputs[team->rank] = result;
     if (status == UCC_OK)
-        status = call->reduction.run(&call->reduction, context->bounce, team->inputs, team->size,
+        status = call->reduction.run(&call->reduction, result, team->inputs, team->size,
                                      bytes / call->reduction.element_bytes, TUTTI_REDUCE_FINAL);
-    return status == UCC_OK ? shm_copy_out(team, to, type, context->bounce, bytes) : status;
+    return status == UCC_OK && result != to ? shm_copy_out(team, to, type, result, bytes) : status;
 }
 
 static ucc_status_t shm_context_create(const tutti_tl_params_t *params, void **result)
@@ -157,7 +160,8 @@ static inline shm_stage_fn shm_choose(const tutti_call_t *call)
     if (TUTTI_UNLIKELY(call->reduction.element_bytes > SHM_LINE)) /* A ring must hold one. */
         return NULL;
     if (TUTTI_UNLIKELY(call->size > SHM_FLAT_RANKS)) {
-        if (bytes <= SHM_PAYLOAD_BYTES && (call->type & SHM_COMBINING))
+        if ((call->type & SHM_COMBINING) &&
+            bytes <= SHM_PAYLOAD_BYTES / tutti_reduction_widening(&call->reduction))
             return shm_tree_start;
         if (!(call->type & (SHM_FROM_ROOT | SHM_PRIVATE | UCC_COLL_TYPE_GATHER)) &&
             call->bytes < (size_t)call->size * SHM_THIN_BYTES)
@@ -206,4 +210,5 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .team_destroy         = shm_team_destroy,
     .coll_post            = shm_coll_post,
     .coll_test            = shm_coll_test,
+    .premultiplies        = true,
 };

@@ -70,6 +70,7 @@ typedef struct shm_seat {
 typedef struct shm_tree {
     uint32_t  parent; /* SHM_NOBODY at the top, which is rank 0. */
     uint32_t  n_children;
+    uint32_t  n_inputs; /* The first children, which are folded with us in one step. */
     uint32_t *children; /* In rank order. */
 } shm_tree_t;
 
@@ -246,17 +247,26 @@ static inline ucc_status_t shm_put(shm_team_t *team, void *to, const void *from,
                : shm_copy_in(team, to, from, type, bytes);
 }
 
-/* The same as shm_reduce, through a bounce buffer in host memory. */
+/* The same for a range of the call's input, which a premultiplied sum multiplies on the way. */
+static inline ucc_status_t shm_put_input(shm_team_t *team, const tutti_call_t *call, void *to,
+                                         const void *from, size_t bytes)
+{
+    return TUTTI_UNLIKELY(call->scale.run) ? tutti_call_scale(call, to, from, bytes)
+                                           : shm_put(team, to, from, call->src.mem_type, bytes);
+}
+
+/* The same as shm_reduce, where the kernel cannot take our input or the result as they are. */
 ucc_status_t shm_reduce_staged(shm_team_t *team, const tutti_call_t *call, void *to,
                                ucc_memory_type_t type, size_t bytes);
 
-/* Reduces team->inputs in rank order. Our own is the caller's; the others are in shared memory. */
+/* Reduces team->inputs, by rank. Our own is the caller's; the others are in shared memory. */
 static inline ucc_status_t shm_reduce(shm_team_t *team, const tutti_call_t *call, void *to,
                                       ucc_memory_type_t type, size_t bytes, unsigned flags)
 {
     if (!bytes)
         return UCC_OK;
-    if (TUTTI_UNLIKELY(type != UCC_MEMORY_TYPE_HOST || call->src.mem_type != UCC_MEMORY_TYPE_HOST))
+    if (TUTTI_UNLIKELY(type != UCC_MEMORY_TYPE_HOST || call->src.mem_type != UCC_MEMORY_TYPE_HOST ||
+                       call->scale.run))
         return shm_reduce_staged(team, call, to, type, bytes);
     return call->reduction.run(&call->reduction, to, team->inputs, team->size,
                                (uint32_t)bytes / (uint32_t)call->reduction.element_bytes,

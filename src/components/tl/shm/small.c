@@ -21,7 +21,7 @@ static inline ucc_status_t small_find(shm_team_t *team, const tutti_call_t *call
     if (status != UCC_OK)
         return status;
     if (TUTTI_UNLIKELY(slot->place == SHM_NO_WINDOW))
-        return TUTTI_PASS_IN_ORDER;
+        return TUTTI_PASS;
     team->inputs[rank] =
         small_offset(call) +
         (slot->place == SHM_IN_SLOT ? slot->payload : team->sources[rank].arena + slot->place);
@@ -75,17 +75,17 @@ static ucc_status_t small_put_in_window(shm_team_t *team, const tutti_call_t *ca
     if (TUTTI_UNLIKELY(got < bytes)) {
         slot->place = SHM_NO_WINDOW;
         shm_publish(team, call, SHM_EVERYONE);
-        return TUTTI_PASS_IN_ORDER;
+        return TUTTI_PASS;
     }
     char        *window = team->context->arena + slot->place;
     const size_t before = call->type & SHM_PERSONAL ? small_offset(call) : 0;
     const size_t after =
         call->type & SHM_PERSONAL ? before + tutti_block_bytes(&call->src, team->rank) : 0;
     if (before)
-        status = shm_put(team, window, call->src.base, call->src.mem_type, before);
-    return status != UCC_OK ? status
-                            : shm_put(team, window + after, call->src.base + after,
-                                      call->src.mem_type, bytes - after);
+        status = shm_put_input(team, call, window, call->src.base, before);
+    return status != UCC_OK
+               ? status
+               : shm_put_input(team, call, window + after, call->src.base + after, bytes - after);
 }
 
 ucc_status_t shm_small_start(shm_team_t *team, const tutti_call_t *call, bool *moved)
@@ -97,7 +97,7 @@ ucc_status_t shm_small_start(shm_team_t *team, const tutti_call_t *call, bool *m
         if (TUTTI_UNLIKELY(!shm_slot_free(team, call)))
             return UCC_INPROGRESS;
         if (bytes <= SHM_PAYLOAD_BYTES) {
-            status = shm_copy_in(team, slot->payload, call->src.base, call->src.mem_type, bytes);
+            status      = shm_put_input(team, call, slot->payload, call->src.base, bytes);
             slot->place = SHM_IN_SLOT;
         } else {
             status = small_put_in_window(team, call, bytes);

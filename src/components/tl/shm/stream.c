@@ -5,7 +5,7 @@
  * its output. So both copies overlap, and the rings stay in the cache. A rank has one position for
  * all the rings that it writes (`put`), and one for all that it reads (`taken`).
  *
- * A large allreduce or reduce has two phases. Each rank reduces one block, in rank order, and puts
+ * A large allreduce or reduce has two phases. Each rank reduces one block, and puts
  * the result into its own ring, from where the others gather it. */
 #include "components/tl/shm/roles.h"
 #include "components/tl/shm/shm.h"
@@ -108,16 +108,16 @@ static ucc_status_t stream_put(shm_team_t *team, const tutti_call_t *call, bool 
     if (end <= start || status != UCC_OK)
         return status;
     if (!stream->personal)
-        status = shm_put(team, stream->window + at, call->src.base + start, call->src.mem_type,
-                         end - start);
+        status =
+            shm_put_input(team, call, stream->window + at, call->src.base + start, end - start);
     for (uint32_t rank = 0; stream->personal && rank < team->size && status == UCC_OK; rank++) {
         const size_t bytes = MIN(end, stream_block_bytes(stream, call, rank));
         if (rank != team->rank && bytes > start)
-            status = shm_put(
-                team,
+            status = shm_put_input(
+                team, call,
                 stream->window + stream_ring_index(stream, team->rank, rank) * stream->ring_bytes +
                     at,
-                stream_block_at(stream, call, rank) + start, call->src.mem_type, bytes - start);
+                stream_block_at(stream, call, rank) + start, bytes - start);
     }
     if (status == UCC_OK)
         TUTTI_RELEASE(shm_slot(team, team->rank, call)->put, stream->put = end);
@@ -276,7 +276,7 @@ static ucc_status_t stream_meet(shm_team_t *team, const tutti_call_t *call)
         if (status != UCC_OK)
             return status;
         if (TUTTI_UNLIKELY(slot->place == SHM_NO_WINDOW))
-            return TUTTI_PASS_IN_ORDER;
+            return TUTTI_PASS;
         source->window     = slot->place == SHM_IN_SLOT ? slot->ring : source->arena + slot->place;
         source->ring_bytes = slot->ring_bytes;
         source->bytes      = call->reduction.run
@@ -401,7 +401,7 @@ static ucc_status_t stream_open(shm_team_t *team, const tutti_call_t *call, bool
                     ? call->root
                     : SHM_EVERYONE);
     if (stranded) /* Everybody reads the slot of a rank with several rings, and passes too. */
-        return TUTTI_PASS_IN_ORDER;
+        return TUTTI_PASS;
     team->stage  = stream_run;
     team->cursor = stream->first_source;
     return stream_run(team, call, moved);

@@ -1,8 +1,10 @@
-/* Builds a large team's two trees: one by rank, and one that crosses between caches and sockets as
- * rarely as it can. Only a team's rank 0 runs hwloc's slow discovery, once for its context. */
+/* Builds a large team's two trees: one that follows the grouping, and one that crosses between
+ * caches and sockets as rarely as it can. Only a team's rank 0 runs hwloc's slow discovery, once
+ * for its context. */
 #include "components/tl/shm/topology.h"
 
 #include "components/tl/shm/shm.h"
+#include "utils/grouping.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -50,6 +52,20 @@ void shm_tree_parents(shm_place_t *places, uint32_t size, uint32_t *parents)
                 (shm_place_t){.package = level ? 0 : places[i].package, .rank = places[i].rank};
     }
     parents[0] = SHM_NOBODY;
+}
+
+/* A rank's parent is the first rank of its group. Above that, SHM_FLAT_RANKS groups join at a time.
+ */
+static uint32_t grouping_parent(uint32_t size, uint32_t rank)
+{
+    const unsigned depth = tutti_group_depth(size, TUTTI_FOLD_RANKS);
+    const uint32_t index = tutti_group_index(size, depth, rank);
+    uint32_t       first = tutti_group_at(size, depth, index).first;
+    if (rank == 0)
+        return SHM_NOBODY;
+    for (uint32_t joined = SHM_FLAT_RANKS; first == rank; joined *= SHM_FLAT_RANKS)
+        first = tutti_group_at(size, depth, index - index % joined).first;
+    return first;
 }
 
 static void topology_discover(shm_topology_t *topology)
@@ -132,13 +148,18 @@ ucc_status_t shm_trees_test(shm_team_t *team)
     if (!TUTTI_ACQUIRE(team->seats[0].ready))
         return UCC_INPROGRESS;
 
-    for (uint32_t rank = 0; rank < team->size; rank++) {
-        parents[rank]      = team->seats[rank].parent;
-        team->places[rank] = (shm_place_t){.rank = rank};
-    }
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        parents[rank] = team->seats[rank].parent;
     tree_from_parents(&team->by_topology, team, parents);
-    shm_tree_parents(team->places, team->size, parents);
+    team->by_topology.n_inputs = team->by_topology.n_children;
+
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        parents[rank] = grouping_parent(team->size, rank);
     tree_from_parents(&team->by_rank, team, parents);
+    const unsigned      depth = tutti_group_depth(team->size, TUTTI_FOLD_RANKS);
+    const tutti_group_t group =
+        tutti_group_at(team->size, depth, tutti_group_index(team->size, depth, team->rank));
+    team->by_rank.n_inputs = group.first == team->rank ? group.end - group.first - 1 : 0;
     return UCC_OK;
 }
 

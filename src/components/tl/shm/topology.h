@@ -8,8 +8,7 @@ typedef struct shm_place {
     uint32_t package, cache, rank;
 } shm_place_t;
 
-/* Fills `parents`, by rank, and uses up `places`. A parent's rank is below its children's. Where
- * all places are alike, each subtree is a run of ranks. */
+/* Fills `parents`, by rank, and uses up `places`. A parent's rank is below its children's. */
 void shm_tree_parents(shm_place_t *places, uint32_t size, uint32_t *parents);
 
 #endif

@@ -2,6 +2,7 @@
  * down again, so each slot has a few readers and a call's work grows only with the team's size. */
 #include "components/tl/shm/roles.h"
 #include "components/tl/shm/shm.h"
+#include "utils/reductions.h"
 
 enum { TREE_UP, TREE_DOWN };
 
@@ -29,6 +30,32 @@ static ucc_status_t tree_down(shm_team_t *team, const tutti_call_t *call, bool *
     return shm_copy_out(team, call->dst.base, call->dst.mem_type, above->payload, call->bytes);
 }
 
+/* Reduces our input and our children's into our slot: first the inputs, and then the partial
+ * results of each level of the tree. */
+static ucc_status_t tree_reduce(shm_team_t *team, const tutti_call_t *call, shm_slot_t *slot)
+{
+    const shm_tree_t *tree   = team->tree;
+    const bool        widens = tutti_reduction_widening(&call->reduction) > 1;
+    const unsigned    onward = widens ? TUTTI_REDUCE_TO_WIDE : 0;
+    const unsigned    ending = tree->parent == SHM_NOBODY ? TUTTI_REDUCE_FINAL : onward;
+    char              own[SHM_PAYLOAD_BYTES], sum[SHM_PAYLOAD_BYTES];
+    ucc_status_t      status = shm_put_input(team, call, own, call->src.base, call->bytes);
+
+    uint32_t children = tree->n_inputs;
+    for (uint32_t done = 0; done < tree->n_children && status == UCC_OK;) {
+        const bool     last = done + children == tree->n_children;
+        const unsigned from =
+            !done ? 0 : TUTTI_REDUCE_IN_PAIRS | (widens ? TUTTI_REDUCE_FROM_WIDE : 0);
+        team->inputs[done] = done ? sum : own;
+        status             = call->reduction.run(
+                        &call->reduction, last ? slot->payload : sum, team->inputs + done, 1 + children,
+                        call->bytes / call->reduction.element_bytes, from | (last ? ending : onward));
+        done += children;
+        children = MIN(tree->n_children - done, SHM_FLAT_RANKS - 1);
+    }
+    return status;
+}
+
 static ucc_status_t tree_up(shm_team_t *team, const tutti_call_t *call, bool *moved)
 {
     const shm_tree_t *tree = team->tree;
@@ -44,12 +71,9 @@ static ucc_status_t tree_up(shm_team_t *team, const tutti_call_t *call, bool *mo
     }
     if (!shm_slot_free(team, call))
         return UCC_INPROGRESS;
-    team->inputs[0] = slot->payload;
-    status = shm_copy_in(team, slot->payload, call->src.base, call->src.mem_type, call->bytes);
-    if (status == UCC_OK && call->bytes && tree->n_children)
-        status = call->reduction.run(
-            &call->reduction, slot->payload, team->inputs, 1 + tree->n_children,
-            call->bytes / call->reduction.element_bytes, top ? TUTTI_REDUCE_FINAL : 0);
+    status = call->reduction.run && call->bytes && tree->n_children
+                 ? tree_reduce(team, call, slot)
+                 : shm_put_input(team, call, slot->payload, call->src.base, call->bytes);
     if (status != UCC_OK)
         return status;
     slot->place = top ? TREE_DOWN : TREE_UP;
@@ -68,8 +92,7 @@ static ucc_status_t tree_up(shm_team_t *team, const tutti_call_t *call, bool *mo
 ucc_status_t shm_tree_start(shm_team_t *team, const tutti_call_t *call, bool *moved)
 {
     /* Where ranks are bound may change from run to run, and a sum's bits must not. */
-    const ucc_datatype_t type  = call->reduction.datatype;
-    const bool           exact = !call->reduction.run || type <= UCC_DT_UINT128;
-    team->tree                 = exact ? &team->by_topology : &team->by_rank;
+    const bool grouped = call->reduction.run && tutti_reduction_is_grouped(&call->reduction);
+    team->tree         = grouped ? &team->by_rank : &team->by_topology;
     return shm_enter(team, tree_up, call, moved);
 }
