@@ -16,6 +16,10 @@ libucc_sources += \
 	src/core/coll/request.h \
 	src/core/coll/run.c \
 	src/core/coll/run.h \
+	src/core/coll/schedule.c \
+	src/core/coll/schedule.h \
+	src/core/coll/transfer.c \
+	src/core/coll/transfer.h \
 	src/core/coll/select.c \
 	src/core/coll/select.h \
 	src/core/coll/sequence.c \
@@ -89,4 +93,14 @@ libucc_sources += \
 	src/core/wireup/proc.h \
 	src/core/wireup/segment.c \
 	src/core/wireup/segment.h \
-	src/core/wireup/tags.h
+	src/core/hooks.h \
+	src/core/progress.c \
+	src/core/coll/fast.h \
+	src/core/config/quota.c \
+	src/core/config/quota.h \
+	src/core/wireup/doorbell.c \
+	src/core/wireup/doorbell.h \
+	src/core/wireup/match.c \
+	src/core/wireup/match.h \
+	src/core/wireup/message.c \
+	src/core/wireup/message.h

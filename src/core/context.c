@@ -160,6 +160,17 @@ tutti_transport_t *tutti_context_service(ucc_context_h context, uint32_t mask, b
     return best;
 }
 
+tutti_transport_t *tutti_context_path(tutti_transport_t *service, const tutti_proc_t *proc)
+{
+    for (unsigned i = 0; proc->segment.base && i < proc->context->n_transports; i++) {
+        tutti_transport_t *transport = &proc->context->transports[i];
+        if (proc->views[i].entry && transport->tl->send &&
+            transport->tl->reach == TUTTI_REACH_MACHINE)
+            return transport;
+    }
+    return service;
+}
+
 bool tutti_context_poll(ucc_context_h context, uint32_t mask)
 {
     bool moved = false;
@@ -169,15 +180,6 @@ bool tutti_context_poll(ucc_context_h context, uint32_t mask)
             moved |= transport->tl->progress(transport->state);
     }
     return moved;
-}
-
-void tutti_context_discard(ucc_context_h context, uint64_t tag, uint64_t mask)
-{
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        const tutti_transport_t *transport = &context->transports[i];
-        if (!transport->reason && transport->tl->discard)
-            transport->tl->discard(transport->state, tag, mask);
-    }
 }
 
 static ucc_status_t context_open(ucc_context_h context, const ucc_context_params_t *params,
@@ -194,7 +196,8 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
     context->local_cpus = context->own_cpus;
 
     tutti_descriptors_reserve(context);
-    if ((status = context_open_transports(context)) != UCC_OK ||
+    if ((status = tutti_messages_open(context)) != UCC_OK ||
+        (status = context_open_transports(context)) != UCC_OK ||
         (status = tutti_address_pack(context)) != UCC_OK ||
         (status = tutti_control_open(context)) != UCC_OK ||
         (status = tutti_trace_open(context)) != UCC_OK)
@@ -211,12 +214,14 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
 
 static void context_free(ucc_context_h context)
 {
+    tutti_context_stop_thread(context);
     tutti_teams_end(context);
     tutti_trace_close(context);
     if (context->segment
             .base) /* The watchdog's probe reads it after it finds our liveness socket closed. */
         TUTTI_RELEASE(((tutti_segment_head_t *)context->segment.base)->said_goodbye, true);
     tutti_detector_probe(context, 0); /* Nobody waits for a peer that has left already. */
+    tutti_messages_close(context);
     tutti_control_goodbye(context);
     tutti_proc_t *proc;
     SLIST_FOREACH (proc, &context->local, entry)
@@ -235,6 +240,7 @@ static void context_free(ucc_context_h context)
     tutti_teams_free(context);
     tutti_runs_free(context);
     tutti_control_free(context);
+    tutti_messages_free(context);
     tutti_procs_free(context);
     tdestroy(context->setup_counts, free);
     tutti_descriptors_release(context);
@@ -245,6 +251,7 @@ static void context_free(ucc_context_h context)
         close(context->segment_fd);
     if (context->config)
         ucc_context_config_release(context->config);
+    tutti_doorbell_close(&context->doorbell);
     pthread_mutex_destroy(&context->lock);
     free(context->endpoints);
     free(context->address);
@@ -264,6 +271,7 @@ static ucc_context_h context_new(ucc_lib_h lib, const ucc_context_params_t *para
     context->segment_fd = context->fdpass.listener = context->fdpass.liveness = -1;
     tutti_keepalives_init(&context->keepalives);
     pthread_mutex_init(&context->lock, NULL);
+    tutti_doorbell_init(&context->doorbell);
     TAILQ_INIT(&context->busy);
     TAILQ_INIT(&context->teams);
     TAILQ_INIT(&context->retiring);

@@ -3,8 +3,10 @@
 #define TUTTI_CORE_CONTEXT_H
 
 #include "core/lib.h"
+#include "core/wireup/doorbell.h"
 #include "core/wireup/fdpass.h"
 #include "core/wireup/keepalive.h"
+#include "core/wireup/message.h"
 #include "core/wireup/pool.h"
 #include "core/wireup/proc.h"
 #include "utils/macros.h"
@@ -35,6 +37,7 @@ typedef struct tutti_failed_setup {
 
 /* The context's segment starts with this. */
 typedef struct tutti_segment_head {
+    bool asleep; /* See doorbell.h. */
     bool said_goodbye;
     bool jammed; /* See jam.h. */
     tutti_failed_setup_t
@@ -45,14 +48,24 @@ typedef struct tutti_segment_head {
 struct ucc_context {
     /* What every poll reads. */
     bool     threaded;
-    bool     crowded;    /* Our local peers and we outnumber our cores. */
-    unsigned idle_polls; /* In a row, while a request waited. */
-    uint32_t wanted;     /* Transports that some waiting request needs polled. */
-    uint64_t calls;      /* Started so far. */
-    long     tick;       /* The coarse clock's last reading. */
+    bool     crowded;     /* Our local peers and we outnumber our cores. */
+    unsigned idle_polls;  /* In a row, while a request waited. */
+    uint32_t wanted;      /* Transports that some waiting request needs polled. */
+    uint64_t calls, ends; /* Started and ended so far. */
+    long     tick;        /* The coarse clock's last reading. */
     TAILQ_HEAD(, ucc_team) busy;
     STAILQ_HEAD(, tutti_request) finished; /* Their callbacks are due. */
-    pthread_mutex_t lock;
+    pthread_mutex_t  lock;
+    tutti_doorbell_t doorbell;
+    struct {
+        pthread_t id;
+        bool      running, stop;
+        bool      idle;    /* It sleeps for long, so each post must wake it. */
+        unsigned  waiters; /* The threads in tutti_request_wait, */
+        uint64_t  waits;   /* and how many have come so far. */
+    } thread;
+    double quota;                  /* In cores, or 0 until it has been read. */
+    double spun_since, spun_until; /* A caller of ucc_context_progress has done nothing else. */
 
     unsigned           n_transports;
     tutti_transport_t  transports[TUTTI_MAX_TLS];
@@ -88,9 +101,11 @@ struct ucc_context {
     tutti_failed_setup_t failed_setups[TUTTI_FAILED_SETUPS]; /* A ring. */
     uint64_t             n_failed_setups;
     void                *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
-    uint32_t             next_channel;
-    bool                 channels_wrapped;
+    void                *numbered_teams; /* A tree of those that have a number. */
+    uint32_t             last_number;
+    uint32_t             receipts; /* The number of the last that a send has asked for. */
 
+    tutti_messages_t messages;
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
 
     struct tutti_control *control;
@@ -114,8 +129,11 @@ static inline void tutti_context_lock(ucc_context_h context)
 
 static inline void tutti_context_unlock(ucc_context_h context)
 {
-    if (TUTTI_UNLIKELY(context->threaded))
-        pthread_mutex_unlock(&context->lock);
+    if (TUTTI_LIKELY(!context->threaded))
+        return;
+    if (context->doorbell.waiters && context->doorbell.ends != context->ends)
+        tutti_doorbell_ring_own(context);
+    pthread_mutex_unlock(&context->lock);
 }
 
 static inline bool tutti_under_open_mpi(const struct ucc_context *context)
@@ -133,10 +151,14 @@ static inline unsigned tutti_transport_index(const struct ucc_context *context,
  * machine goes first. */
 tutti_transport_t *tutti_context_service(ucc_context_h context, uint32_t mask, bool one_machine);
 
+/* The transport for the core's own messages to a peer: one for this machine alone, if both have it
+ * and have met, and else `service`. A queue of UCX's can be blocked by a writer that dies. */
+tutti_transport_t *tutti_context_path(tutti_transport_t *service, const tutti_proc_t *proc);
+
 /* Polls the transports in `mask`, and returns whether anything moved. */
 bool tutti_context_poll(ucc_context_h context, uint32_t mask);
 
-/* Drops the messages that have arrived and fit, on every transport. */
-void tutti_context_discard(ucc_context_h context, uint64_t tag, uint64_t mask);
+/* Stops the progress thread, if there is one. */
+void tutti_context_stop_thread(ucc_context_h context);
 
 #endif

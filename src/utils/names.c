@@ -11,7 +11,7 @@ const char *tutti_coll_name(ucc_coll_type_t type)
     for (unsigned i = 0; i < TUTTI_COLL_TYPE_COUNT; i++)
         if (type == UCC_BIT(i))
             return tutti_coll_names[i];
-    return "unknown";
+    return type == TUTTI_CALL_SEND ? "send" : type == TUTTI_CALL_RECV ? "receive" : "unknown";
 }
 
 const char *ucc_status_string(ucc_status_t status)

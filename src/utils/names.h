@@ -12,4 +12,8 @@ extern const char *const tutti_coll_names[TUTTI_COLL_TYPE_COUNT + 1];
 /* "allreduce", or "unknown" for a value that is not one collective. */
 const char *tutti_coll_name(ucc_coll_type_t type);
 
+/* A send and a receive go where a collective's type does. */
+#define TUTTI_CALL_SEND ((ucc_coll_type_t)UCC_BIT(TUTTI_COLL_TYPE_COUNT))
+#define TUTTI_CALL_RECV ((ucc_coll_type_t)UCC_BIT(TUTTI_COLL_TYPE_COUNT + 1))
+
 #endif

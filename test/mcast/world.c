@@ -197,8 +197,9 @@ static tutti_message_t **find_receive(member_t *member, const letter_t *letter)
 {
     for (unsigned i = 0; i < 3 * MLX5_LINKS; i++) {
         const tutti_message_t *receive = member->receives[i];
-        if (letter ? receive && receive->tag == ((uint64_t)letter->from << 16 | letter->key)
-                   : !receive)
+        if (letter
+                ? receive && receive->header.key.seq == ((uint64_t)letter->from << 16 | letter->key)
+                : !receive)
             return &member->receives[i];
     }
     return NULL;
@@ -210,8 +211,8 @@ void tutti_service_recv(const tutti_tl_team_params_t *params, uint32_t rank, uin
     tutti_message_t **place = find_receive(&world.members[params->rank], NULL);
     REQUIRE(place);
     begin(message);
-    message->tag = (uint64_t)rank << 16 | key;
-    *place       = message;
+    message->header.key.seq = (uint64_t)rank << 16 | key;
+    *place                  = message;
 }
 
 /* Only at the end, when nothing moves any more. */

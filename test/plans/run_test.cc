@@ -168,6 +168,7 @@ TEST_F(Hierarchy, FindsAlltoallvCountsThatDisagree)
                 EXPECT_TRUE(mentions(rank.said(), {"rank 3 expects " + std::to_string(expected) +
                                                    " bytes from rank 1"}));
             }
+            go_on_after(rank, status);
             check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALLV, 32});
         }
     });

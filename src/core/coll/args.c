@@ -425,8 +425,8 @@ static TUTTI_INLINE void args_sign(tutti_request_t *request, ucc_coll_type_t typ
             hash = tutti_hash(hash, tutti_block_bytes(all, i));
     }
     request->signature = signature;
-    call->check        = (uint32_t)hash ^ signature.datatype ^
-                  (uint32_t)signature.op << TUTTI_CHECK_OP_SHIFT ^ (uint32_t)signature.coll << 9;
+    request->check     = (uint32_t)hash ^ signature.datatype ^
+                     (uint32_t)signature.op << TUTTI_CHECK_OP_SHIFT ^ (uint32_t)signature.coll << 9;
 }
 
 static TUTTI_INLINE ucc_status_t args_read(tutti_request_t *request,

@@ -1,8 +1,8 @@
-/* The path of a call: init, post, progress and finalize. */
+/* The path of a call: init, post and finalize. */
 #include "core/coll/ahead.h"
 #include "core/coll/args.h"
-#include "core/coll/run.h"
-#include "core/coll/sequence.h"
+#include "core/coll/fast.h"
+#include "core/coll/transfer.h"
 #include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
 #include "core/open_mpi.h"
@@ -10,105 +10,12 @@
 #include <ucc/api/tutti_ext.h>
 
 #include <math.h>
-#include <time.h>
 
-/* Empty polls before a waiter with a core of its own yields: about 100 us. */
-#define COLL_PATIENCE 2048
-/* Polls in one progress call, while each moves a call on. A client may yield between two calls, and
- * one poll reads only one segment from a socket. */
-#define COLL_STREAK 32
-
-static inline void context_leave(ucc_context_h context)
-{
-    const bool due = !STAILQ_EMPTY(&context->finished);
-    tutti_context_unlock(context);
-    if (due)
-        tutti_requests_call_back(context);
-}
-
-/* ---- The fast path ----
- *
- * A fast-path call that is alone on a plain team needs none of the tests in request.c while its
- * first TL serves it. As soon as anything else happens, it is handed over to them. */
-
-static inline bool fast_init(const ucc_coll_args_t *args, ucc_team_h team)
-{
-    tutti_request_t *request = team->spare;
-    return team->fast && request &&
-           !(args->mask & (TUTTI_FIELDS_TAGGED | UCC_COLL_ARGS_FIELD_CB)) &&
-           tutti_args_read_fast(request, args) &&
-           (request->fast = tutti_request_find_route(request)->n_direct);
-}
-
-static inline void fast_end(tutti_request_t *request, ucc_team_h team)
-{
-    const uint64_t seq = request->call.seq;
-    tutti_recorder_end(team->recorder, seq, UCC_OK);
-    tutti_pulse_beat(team->pulse, seq);
-    request->state = TUTTI_REQUEST_IDLE;
-    TUTTI_RELEASE(request->user.status, UCC_OK);
-}
-
-static inline void fast_post(tutti_request_t *request, ucc_team_h team)
-{
-    const tutti_team_tl_t *tl = request->route->direct[0];
-
-    team->context->calls++;
-    tutti_recorder_start(team->recorder, request->call.seq = tutti_team_next_seq(team),
-                         request->signature);
-    const ucc_status_t verdict = tl->tl->coll_post(tl->state, &request->call);
-    if (verdict == UCC_OK) {
-        fast_end(request, team);
-        return;
-    }
-    request->user.status = UCC_INPROGRESS;
-    request->state       = TUTTI_REQUEST_DIRECT;
-    request->failure     = UCC_OK;
-    request->stage       = 0;
-    request->since = request->hold_until    = 0;
-    team->context->wanted |= request->polls = tl->polls;
-    TAILQ_INSERT_TAIL(&team->ordered, request, entry);
-    tutti_team_wake(team);
-    if (TUTTI_UNLIKELY(verdict != UCC_INPROGRESS))
-        tutti_request_resume(request, verdict);
-}
-
-/* As tutti_team_advance. */
-static inline bool fast_advance(ucc_team_h team, bool *moved)
-{
-    tutti_request_t *request = TAILQ_FIRST(&team->ordered);
-    bool             stirred = false;
-    if (!team->fast || !request || !request->fast || request->state != TUTTI_REQUEST_DIRECT ||
-        request->failure || request->trigger.armed || request->call.seq != team->seq ||
-        !TAILQ_EMPTY(&team->tagged))
-        return tutti_team_advance(team, moved);
-
-    const ucc_status_t verdict = tutti_request_poll_direct(request, &stirred);
-    *moved |= stirred || verdict != UCC_INPROGRESS;
-    if (verdict == UCC_OK) {
-        TAILQ_INIT(&team->ordered);
-        fast_end(request, team);
-        return false;
-    }
-    if (stirred)
-        request->since = 0;
-    team->context->wanted |= request->polls;
-    if (TUTTI_UNLIKELY(verdict != UCC_INPROGRESS))
-        tutti_request_resume(request, verdict);
-    return true;
-}
-
-/* ---- The API ---- */
-
-/* A call that is refused still takes its place, so that peers that have made it fail. */
+/* A collective that is refused still takes its place, so that peers that have made it fail. */
 TUTTI_COLD static void coll_skip(ucc_team_h team, bool tagged, tutti_sequence_t *sequence)
 {
-    if (!tagged)
-        tutti_request_skip(team);
-    else if (sequence)
-        tutti_sequence_note_failure(
-            sequence, (tutti_record_t){.seq = ++sequence->seq, .status = UCC_ERR_INVALID_PARAM});
-    team->untidy = true;
+    if (!tagged || (sequence && sequence->kind == TUTTI_KEY_TAGGED))
+        tutti_request_skip(team, sequence);
 }
 
 static ucc_status_t coll_read(const ucc_coll_args_t *args, ucc_team_h team,
@@ -132,11 +39,7 @@ static ucc_status_t coll_read(const ucc_coll_args_t *args, ucc_team_h team,
     if (TUTTI_LIKELY(!request->fault))
         return UCC_OK;
     tutti_error_save(request->error);
-    if (team->size == 1 ||
-        (request->tagged &&
-         !tutti_buffers_replace(&request->call, request->spans, &request->packing)))
-        return request->fault;
-    return UCC_OK;
+    return team->size == 1 ? request->fault : UCC_OK;
 }
 
 TUTTI_NOINLINE static ucc_status_t coll_init(const ucc_coll_args_t *args, ucc_coll_req_h *result,
@@ -172,12 +75,58 @@ ucc_status_t ucc_collective_init(ucc_coll_args_t *args, ucc_coll_req_h *result, 
 
     tutti_context_lock(team->context);
     TUTTI_PREFETCH_WRITE(team->next_write);
-    if (TUTTI_LIKELY(fast_init(args, team)))
+    if (TUTTI_LIKELY(tutti_fast_init(args, team)))
         *result = &tutti_request_reuse(team)->user;
     else
         status = coll_init(args, result, team);
     tutti_context_unlock(team->context);
     return status;
+}
+
+static ucc_status_t transfer_init(ucc_coll_type_t type, const tutti_transfer_args_t *args,
+                                  ucc_coll_req_h *result, ucc_team_h team, const char *caller)
+{
+    if (TUTTI_UNLIKELY(!team || !team->context || !team->routes[0]))
+        return tutti_team_refuse(team, caller);
+    if (TUTTI_UNLIKELY(!args || !result))
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: an argument is NULL", caller);
+
+    tutti_context_lock(team->context);
+    tutti_request_t   *request = tutti_request_take(team);
+    const ucc_status_t status =
+        request ? tutti_transfer_read(request, type, args) : UCC_ERR_NO_MEMORY;
+    if (status == UCC_OK)
+        *result = &request->user;
+    else if (request)
+        tutti_request_release(request);
+    tutti_context_unlock(team->context);
+    return status;
+}
+
+ucc_status_t tutti_send_init(const tutti_transfer_args_t *args, ucc_coll_req_h *request,
+                             ucc_team_h team)
+{
+    return transfer_init(TUTTI_CALL_SEND, args, request, team, __func__);
+}
+
+ucc_status_t tutti_recv_init(const tutti_transfer_args_t *args, ucc_coll_req_h *request,
+                             ucc_team_h team)
+{
+    return transfer_init(TUTTI_CALL_RECV, args, request, team, __func__);
+}
+
+ucc_status_t tutti_recv_result(ucc_coll_req_h handle, uint32_t *rank, size_t *bytes)
+{
+    const tutti_request_t *request = (const tutti_request_t *)handle;
+    if (!request || TUTTI_ACQUIRE(request->user.status) != UCC_OK ||
+        request->call.type != TUTTI_CALL_RECV)
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "%s: the request is no receive that has ended well", __func__);
+    if (rank)
+        *rank = request->transfer->message.header.key.source;
+    if (bytes)
+        *bytes = request->transfer->message.got_bytes;
+    return UCC_OK;
 }
 
 TUTTI_COLD static ucc_status_t coll_misuse(const tutti_request_t *request, const char *caller)
@@ -188,78 +137,92 @@ TUTTI_COLD static ucc_status_t coll_misuse(const tutti_request_t *request, const
                                                               : "is still running");
 }
 
-ucc_status_t ucc_collective_post(ucc_coll_req_h handle)
+/* Every kind of post. A call waits for the engine or the mark, if it has one. */
+static ucc_status_t coll_post(tutti_request_t *request, ucc_ee_h engine, const tutti_mark_t *after,
+                              const char *caller)
+{
+    ucc_status_t status = UCC_OK;
+    bool         moved;
+    if (request->state != TUTTI_REQUEST_IDLE)
+        return coll_misuse(request, caller);
+    if (tutti_request_is_transfer(request) &&
+        (status = tutti_transfer_find_sequence(request, engine || after)) != UCC_OK)
+        return status;
+    if (engine &&
+        (status = tutti_trigger_arm(&request->trigger, engine, &request->user)) != UCC_OK) {
+        coll_skip(request->team, request->tagged, request->sequence);
+        return status;
+    }
+    if (after) {
+        request->trigger    = (tutti_trigger_t){.armed = true, .start = *after};
+        request->call.after = &request->trigger.start;
+    }
+    ucc_team_h team = request->team;
+    tutti_schedule_post(request);
+    if (after)
+        tutti_ahead_advance(team, &moved);
+    return UCC_OK;
+}
+
+static TUTTI_INLINE ucc_status_t coll_enter_post(ucc_coll_req_h handle, ucc_ee_h engine,
+                                                 const tutti_mark_t *after, const char *caller)
 {
     tutti_request_t *request = (tutti_request_t *)handle;
     if (TUTTI_UNLIKELY(!request))
-        return coll_misuse(request, "ucc_collective_post");
+        return coll_misuse(request, caller);
     ucc_team_h    team    = request->team;
     ucc_context_h context = team->context;
     ucc_status_t  status  = UCC_OK;
     if (TUTTI_UNLIKELY(!context || team->destroyed))
-        return tutti_team_refuse(team, "ucc_collective_post");
+        return tutti_team_refuse(team, caller);
 
     tutti_context_lock(context);
-    if (TUTTI_UNLIKELY(request->state != TUTTI_REQUEST_IDLE))
-        status = coll_misuse(request, "ucc_collective_post");
-    else if (TUTTI_LIKELY(request->fast && team->fast && TAILQ_EMPTY(&team->ordered)))
-        fast_post(request, team);
+    if (TUTTI_LIKELY(!engine && !after && request->state == TUTTI_REQUEST_IDLE && request->fast &&
+                     team->fast && TAILQ_EMPTY(&team->ordered)))
+        tutti_fast_post(request, team);
     else
-        tutti_request_post(request);
-    context_leave(context);
+        status = coll_post(request, engine, after, caller);
+    if (TUTTI_UNLIKELY(context->thread.running) && team->busy &&
+        (context->thread.idle || request->callback.cb || engine || after))
+        tutti_doorbell_ring_own(context);
+    tutti_context_leave(context);
     return status;
+}
+
+ucc_status_t ucc_collective_post(ucc_coll_req_h request)
+{
+    return coll_enter_post(request, NULL, NULL, __func__);
 }
 
 ucc_status_t ucc_collective_triggered_post(ucc_ee_h engine, ucc_ev_t *event)
 {
-    static const char caller[] = "ucc_collective_triggered_post";
     if (!engine || !event || event->ev_type != UCC_EVENT_COMPUTE_COMPLETE)
         return tutti_fail(UCC_ERR_INVALID_PARAM,
-                          "%s: it takes an engine and a UCC_EVENT_COMPUTE_COMPLETE", caller);
-    tutti_request_t *request = (tutti_request_t *)event->req;
-    if (!request)
-        return coll_misuse(request, caller);
-    ucc_context_h context = request->team->context;
-    ucc_status_t  status;
-    if (!context || request->team->destroyed)
-        return tutti_team_refuse(request->team, caller);
-
-    tutti_context_lock(context);
-    if (request->state != TUTTI_REQUEST_IDLE)
-        status = coll_misuse(request, caller);
-    else if ((status = tutti_trigger_arm(&request->trigger, engine, event->req)) == UCC_OK)
-        tutti_request_post(request);
-    else
-        coll_skip(request->team, request->tagged, request->sequence);
-    context_leave(context);
-    return status;
+                          "%s: it takes an engine and a UCC_EVENT_COMPUTE_COMPLETE", __func__);
+    return coll_enter_post(event->req, engine, NULL, __func__);
 }
 
-ucc_status_t tutti_collective_post_after(ucc_coll_req_h handle, const tutti_mark_t *after)
+ucc_status_t tutti_collective_post_after(ucc_coll_req_h request, const tutti_mark_t *after)
+{
+    if (request && !after)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the mark is NULL", __func__);
+    return coll_enter_post(request, NULL, after, __func__);
+}
+
+ucc_status_t tutti_request_cancel(ucc_coll_req_h handle, const char *reason)
 {
     tutti_request_t *request = (tutti_request_t *)handle;
     if (!request)
         return coll_misuse(request, __func__);
-    if (!after)
-        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the mark is NULL", __func__);
-    ucc_team_h    team    = request->team;
-    ucc_context_h context = team->context;
-    ucc_status_t  status  = UCC_OK;
-    bool          moved;
-    if (!context || team->destroyed)
-        return tutti_team_refuse(team, __func__);
-
+    ucc_context_h context = request->team->context;
+    if (!context || context->forked)
+        return UCC_OK;
     tutti_context_lock(context);
-    if (request->state == TUTTI_REQUEST_IDLE) {
-        request->trigger    = (tutti_trigger_t){.armed = true, .start = *after};
-        request->call.after = &request->trigger.start;
-        tutti_request_post(request);
-        tutti_ahead_advance(team, &moved);
-    } else {
-        status = coll_misuse(request, __func__);
-    }
-    context_leave(context);
-    return status;
+    if (request->state > TUTTI_REQUEST_IDLE && request->state < TUTTI_REQUEST_ENDED &&
+        !request->failure)
+        tutti_watchdog_time_out(request, reason ? reason : "has been cancelled");
+    tutti_context_leave(context);
+    return UCC_OK;
 }
 
 ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *args, ucc_coll_req_h *request,
@@ -299,60 +262,4 @@ const char *tutti_request_error(ucc_coll_req_h handle)
 {
     const tutti_request_t *request = (const tutti_request_t *)handle;
     return request && TUTTI_ACQUIRE(request->user.status) < 0 ? request->error : "";
-}
-
-typedef enum { PROGRESS_IDLE, PROGRESS_DONE, PROGRESS_GO_ON, PROGRESS_YIELD } progress_t;
-
-static inline progress_t context_progress(ucc_context_h context)
-{
-    tutti_context_lock(context);
-    bool moved      = context->wanted && tutti_context_poll(context, context->wanted);
-    context->wanted = 0;
-    for (ucc_team_h team = TAILQ_FIRST(&context->busy), next; team; team = next) {
-        const bool busy = fast_advance(team, &moved);
-        next            = TAILQ_NEXT(team, busy_entry);
-        if (!busy) {
-            TAILQ_REMOVE(&context->busy, team, busy_entry);
-            team->busy = false;
-        }
-    }
-    const bool waiting = !TAILQ_EMPTY(&context->busy);
-    if (waiting || !moved) {
-        /* The coarse clock is read without a system call, and steps every few milliseconds. */
-        struct timespec now;
-        clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-        if (TUTTI_UNLIKELY(now.tv_nsec != context->tick)) {
-            context->tick = now.tv_nsec;
-            tutti_watchdog_tick(context);
-        }
-    }
-    context->idle_polls = waiting && !moved ? context->idle_polls + 1 : 0;
-    const bool yield    = context->idle_polls > (context->crowded ? 0 : COLL_PATIENCE);
-    context_leave(context);
-    if (moved)
-        return waiting ? PROGRESS_GO_ON : PROGRESS_DONE;
-    return yield ? PROGRESS_YIELD : PROGRESS_IDLE;
-}
-
-ucc_status_t ucc_context_progress(ucc_context_h context)
-{
-    if (TUTTI_UNLIKELY(!context))
-        return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_context_progress: the context is NULL");
-    if (TUTTI_UNLIKELY(context->forked))
-        return UCC_OK;
-
-    progress_t next = PROGRESS_GO_ON;
-    for (unsigned polls = 0; next == PROGRESS_GO_ON && polls < COLL_STREAK; polls++) {
-        if ((next = context_progress(context)) == PROGRESS_YIELD) {
-            sched_yield();
-            next = context_progress(context); /* What we waited for has usually happened by now. */
-        }
-    }
-    return UCC_OK;
-}
-
-int tutti_context_advance(ucc_context_h context)
-{
-    const progress_t next = context && !context->forked ? context_progress(context) : PROGRESS_IDLE;
-    return next == PROGRESS_DONE || next == PROGRESS_GO_ON;
 }

@@ -1,15 +1,14 @@
 /* Makes the subteams, and feeds them the tiers of algorithms/tiers.h.
  *
- * A subteam numbers its calls as any team does, and its members must not drift apart when one of
- * them refuses a call, has other arguments or runs out of time. So every ordered call of the whole
- * team uses up two numbers on each subteam, even if it never comes here. A call of several
- * fragments spends them on a barrier, and has extra numbers only if rank 0 has seen all ranks
- * arrive with the same arguments. A rank that leaves that barrier early asks rank 0 how it ended.
- */
+ * A part's number on its subteam follows from its call's number and its place in that call, so
+ * ranks stay in step though one of them refuses a call, has other arguments or runs out of time.
+ * Calls of one fragment and calls of several each have a track: a pair of subteams, on which they
+ * run one after another. */
 #include "core/coll/hierarchy.h"
 
 #include "algorithms/tiers.h"
 #include "core/coll/run.h"
+#include "core/coll/schedule.h"
 #include "utils/hash.h"
 
 #include <stdlib.h>
@@ -18,7 +17,12 @@
 /* Once in so many fragments, a leader that only sends waits for its receivers. */
 #define HIERARCHY_PACE 8
 
-static const unsigned hierarchy_parts_a_fragment[TUTTI_SUBTEAMS] = {2, 1};
+/* A subteam's numbers for each call. A fragment takes up to two. The odd two make successive calls
+ * go round a TL's slots. */
+#define HIERARCHY_MOST_FRAGMENTS (1U << 19)
+#define HIERARCHY_NUMBERS        (2ULL * HIERARCHY_MOST_FRAGMENTS + 2)
+#define HIERARCHY_TRACKS         2
+#define HIERARCHY_LEVELS         2 /* The machine, and the leaders. */
 
 typedef struct {
     ucc_coll_type_t type;
@@ -28,23 +32,21 @@ typedef struct {
     size_t          slice; /* 0 where a flat plan is faster. */
 } hierarchy_verdict_t;
 
-typedef struct tutti_hierarchy {
+typedef struct {
+    TAILQ_HEAD(, tutti_request) calls; /* The rest is of the first. */
+    bool          begun;
+    ucc_team_h   *subteams;
     tutti_tiers_t tiers;
+    size_t        done[TUTTI_TIER_DOWN + 1]; /* Fragments, by tier. */
+    struct {
+        tutti_request_t *part;
+        tutti_tier_t     tier;
+        uint64_t         seq; /* Of the last part. */
+    } levels[HIERARCHY_LEVELS];
+} hierarchy_track_t;
 
-    uint64_t settled;               /* The whole team's last call whose numbers are used up. */
-    uint64_t extra;                 /* The fragments of all calls that have had extra numbers. */
-    uint64_t widened, extra_before; /* The last such call, and `extra` without it. */
-    uint64_t agreeing;              /* The last call that has entered the barrier. */
-    bool     fanned_in;             /* A leader's part in it is half done. */
-    bool     in_doubt;              /* `extra` may lack that call's fragments. */
-    uint64_t begun;                 /* The last call whose tiers have been laid out. */
-    uint64_t remnant; /* The last alltoallv whose long blocks were left to a flat plan. */
-
-    tutti_call_t     barrier;
-    size_t           done[TUTTI_TIER_DOWN + 1]; /* Fragments, by tier. */
-    tutti_request_t *parts[TUTTI_SUBTEAMS];
-    tutti_tier_t     tier_of[TUTTI_SUBTEAMS];
-
+typedef struct tutti_hierarchy {
+    hierarchy_track_t   tracks[HIERARCHY_TRACKS];
     hierarchy_verdict_t verdicts[HIERARCHY_VERDICTS];
 } tutti_hierarchy_t;
 
@@ -79,35 +81,29 @@ static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t
     return machines;
 }
 
-static ucc_status_t hierarchy_start_subteam(ucc_team_h team, tutti_subteam_t which,
-                                            const uint32_t *ranks, uint32_t size)
-{
-    return tutti_team_create_sub(team, ranks, size, which, &team->subteams[which]);
-}
-
 static ucc_status_t hierarchy_build(ucc_team_h team)
 {
-    const tutti_layout_t *layout    = team->layout;
-    tutti_hierarchy_t    *hierarchy = calloc(1, sizeof(*hierarchy));
-    if (!hierarchy)
+    const tutti_layout_t *layout  = team->layout;
+    const uint32_t        machine = layout->machine_of[team->rank];
+    ucc_status_t          status  = UCC_OK;
+    if (!(team->hierarchy = calloc(1, sizeof(*team->hierarchy))))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
-    ucc_status_t status = tutti_tiers_init(&hierarchy->tiers, layout);
-    if (status != UCC_OK) {
-        free(hierarchy);
-        return status;
-    }
-    team->hierarchy = hierarchy;
-    hierarchy->barrier =
-        (tutti_call_t){.type = UCC_COLL_TYPE_BARRIER, .rank = team->rank, .size = team->size};
 
-    const uint32_t machine = layout->machine_of[team->rank];
-    status                 = hierarchy_start_subteam(team, TUTTI_SUBTEAM_MACHINE,
-                                                     layout->rank_at + layout->first_place[machine],
-                                                     tutti_layout_ranks_on(layout, machine));
-    if (status != UCC_OK || layout->leaders[machine] != team->rank)
-        return status;
-    return hierarchy_start_subteam(team, TUTTI_SUBTEAM_LEADERS, layout->leaders,
-                                   layout->spread.machines);
+    for (unsigned i = 0; i < HIERARCHY_TRACKS && status == UCC_OK; i++) {
+        hierarchy_track_t *track = &team->hierarchy->tracks[i];
+        const unsigned     first = i * HIERARCHY_LEVELS;
+        if ((status = tutti_tiers_init(&track->tiers, layout)) != UCC_OK)
+            break;
+        TAILQ_INIT(&track->calls);
+        track->subteams = &team->subteams[first];
+        status = tutti_team_create_sub(team, layout->rank_at + layout->first_place[machine],
+                                       tutti_layout_ranks_on(layout, machine), first,
+                                       &track->subteams[TUTTI_SUBTEAM_MACHINE]);
+        if (status == UCC_OK && layout->leaders[machine] == team->rank)
+            status = tutti_team_create_sub(team, layout->leaders, layout->spread.machines,
+                                           first + 1, &track->subteams[TUTTI_SUBTEAM_LEADERS]);
+    }
+    return status;
 }
 
 /* A reduction's bits follow the layout even where there is no hierarchy. */
@@ -147,13 +143,30 @@ void tutti_hierarchy_free(ucc_team_h team)
         tutti_layout_free(team->layout);
     free(team->layout);
     team->layout = NULL;
-    if (team->hierarchy)
-        tutti_tiers_free(&team->hierarchy->tiers);
+    for (unsigned i = 0;
+         team->hierarchy && i < HIERARCHY_TRACKS && team->hierarchy->tracks[i].subteams; i++)
+        tutti_tiers_free(&team->hierarchy->tracks[i].tiers);
     free(team->hierarchy);
     team->hierarchy = NULL;
 }
 
+void tutti_hierarchy_share_recorder(ucc_team_h team)
+{
+    if (team->hierarchy)
+        team->recorder = team->subteams[TUTTI_SUBTEAM_MACHINE]->recorder;
+}
+
 /* ---- Choice ---- */
+
+/* The track that runs the request now, or NULL. */
+static hierarchy_track_t *hierarchy_running(const tutti_request_t *request)
+{
+    for (unsigned i = 0; i < HIERARCHY_TRACKS && request->state == TUTTI_REQUEST_HIERARCHY; i++) {
+        if (TAILQ_FIRST(&request->team->hierarchy->tracks[i].calls) == request)
+            return &request->team->hierarchy->tracks[i];
+    }
+    return NULL;
+}
 
 void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire)
 {
@@ -162,10 +175,10 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
     wire->layout                       = request->team->layout;
     wire->first                        = request->set.start;
     wire->stride                       = request->set.stride;
-    wire->least_bytes = hierarchy && hierarchy->remnant == request->call.seq ? TUTTI_CELL_BYTES : 0;
+    wire->least_bytes                  = request->remnant ? TUTTI_CELL_BYTES : 0;
     wire->paces_all =
         request->whole &&
-        (request->whole->team->hierarchy->done[TUTTI_TIER_ACROSS] + 1) % HIERARCHY_PACE == 0;
+        (hierarchy_running(request->whole)->done[TUTTI_TIER_ACROSS] + 1) % HIERARCHY_PACE == 0;
 }
 
 /* 0 where the call goes flat, as it does if TUNE names an algorithm for it. */
@@ -197,135 +210,81 @@ static size_t hierarchy_slice(const tutti_request_t *request)
     return verdict->slice;
 }
 
-bool tutti_hierarchy_takes(const tutti_request_t *request)
-{
-    return hierarchy_slice(request) != 0;
-}
-
-/* ---- Keeping in step ---- */
-
 static size_t hierarchy_fragments(const tutti_request_t *request)
 {
     return tutti_tiers_fragments(&request->call, hierarchy_slice(request));
 }
 
-static void hierarchy_widen(const tutti_request_t *request)
+bool tutti_hierarchy_takes(const tutti_request_t *request)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    if (hierarchy->widened == request->call.seq)
-        return;
-    hierarchy->widened      = request->call.seq;
-    hierarchy->extra_before = hierarchy->extra;
-    hierarchy->extra += hierarchy_fragments(request);
+    return hierarchy_slice(request) && hierarchy_fragments(request) <= HIERARCHY_MOST_FRAGMENTS;
 }
 
-/* Bad arguments keep every rank from passing the barrier. After a timeout, say, some may have. */
-void tutti_hierarchy_failed(const tutti_request_t *request, ucc_status_t status)
+static hierarchy_track_t *hierarchy_track(const tutti_request_t *request)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    hierarchy->in_doubt |= hierarchy->agreeing == request->call.seq &&
-                           hierarchy->widened != request->call.seq &&
-                           status != UCC_ERR_INVALID_PARAM && request->team->rank != 0;
-}
-
-/* Uses up the subteams' numbers that the settled calls have left, in the name of the last. */
-static void hierarchy_align(ucc_team_h team)
-{
-    const tutti_hierarchy_t *hierarchy = team->hierarchy;
-    const tutti_record_t     record    = tutti_recorder_read(team->recorder, hierarchy->settled);
-    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
-        ucc_team_h subteam = team->subteams[i];
-        while (subteam && subteam->seq < 2 * hierarchy->settled +
-                                             hierarchy->extra * hierarchy_parts_a_fragment[i]) {
-            if (record.seq == hierarchy->settled)
-                tutti_part_omit(subteam, record.signature, (ucc_status_t)record.status);
-            else
-                tutti_request_skip(subteam);
-        }
-    }
-}
-
-void tutti_hierarchy_catch_up(ucc_team_h team, uint64_t seq)
-{
-    while (team->hierarchy->settled < seq) {
-        team->hierarchy->settled++;
-        hierarchy_align(team);
-    }
-}
-
-uint64_t tutti_hierarchy_count(ucc_team_h team, uint64_t seq)
-{
-    const tutti_hierarchy_t *hierarchy = team->hierarchy;
-    if (!hierarchy || hierarchy->in_doubt || hierarchy->settled + 1 < seq)
-        return 0;
-    return 1 + (hierarchy->widened >= seq ? hierarchy->extra_before : hierarchy->extra);
-}
-
-bool tutti_hierarchy_in_doubt(const tutti_request_t *request)
-{
-    return request->state == TUTTI_REQUEST_HIERARCHY && request->team->hierarchy->in_doubt;
-}
-
-bool tutti_hierarchy_hear(const tutti_request_t *request, uint64_t count)
-{
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    if (request->state != TUTTI_REQUEST_HIERARCHY ||
-        count <= tutti_hierarchy_count(request->team, request->call.seq))
-        return true;
-    hierarchy->extra = count - 1;
-    if (!hierarchy->in_doubt)
-        return false;
-    hierarchy->in_doubt = false;
-    hierarchy_align(request->team);
-    return true;
+    return &request->team->hierarchy->tracks[hierarchy_fragments(request) > 1];
 }
 
 /* ---- Running ---- */
 
+static void hierarchy_pass(ucc_team_h subteam, uint64_t seq)
+{
+    if (subteam && subteam->pulse->ended < seq) {
+        TUTTI_RELEASE(subteam->pulse->ended, seq);
+        tutti_team_ring(subteam);
+    }
+}
+
+void tutti_hierarchy_beat(ucc_team_h team, uint64_t seq)
+{
+    TUTTI_RELEASE(team->subteams[TUTTI_SUBTEAM_MACHINE]->pulse->done, seq);
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++)
+        hierarchy_pass(team->subteams[i], (seq + 1) * HIERARCHY_NUMBERS);
+}
+
+tutti_request_t *tutti_hierarchy_part(const tutti_request_t *request, tutti_subteam_t which)
+{
+    const hierarchy_track_t *track = hierarchy_running(request);
+    tutti_request_t         *part  = track ? track->levels[which % HIERARCHY_LEVELS].part : NULL;
+    return part && part->team == request->team->subteams[which] ? part : NULL;
+}
+
 /* The tier that a subteam may start now. The machine's go in the same order on all its ranks. */
-static bool hierarchy_next_tier(const tutti_hierarchy_t *hierarchy, tutti_subteam_t which,
+static bool hierarchy_next_tier(const hierarchy_track_t *track, tutti_subteam_t which,
                                 tutti_tier_t *tier)
 {
-    const size_t *done = hierarchy->done;
+    const size_t *done = track->done;
     if (which == TUTTI_SUBTEAM_LEADERS) {
         *tier = TUTTI_TIER_ACROSS;
         return done[TUTTI_TIER_ACROSS] < done[TUTTI_TIER_UP];
     }
     if (done[TUTTI_TIER_UP] <
-        MIN(hierarchy->tiers.fragments, done[TUTTI_TIER_DOWN] + TUTTI_TIER_SLOTS)) {
+        MIN(track->tiers.fragments, done[TUTTI_TIER_DOWN] + TUTTI_TIER_SLOTS)) {
         *tier = TUTTI_TIER_UP;
         return true;
     }
     *tier = TUTTI_TIER_DOWN;
     return done[TUTTI_TIER_DOWN] <
-           done[hierarchy->tiers.local == 0 ? TUTTI_TIER_ACROSS : TUTTI_TIER_UP];
+           done[track->tiers.local == 0 ? TUTTI_TIER_ACROSS : TUTTI_TIER_UP];
 }
 
 /* Returns UCC_OK if a tier has ended on the subteam. */
-static ucc_status_t hierarchy_step(tutti_request_t *request, tutti_subteam_t which, bool *moved)
+static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *track,
+                                   tutti_subteam_t which, bool *moved)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    ucc_team_h         subteam   = request->team->subteams[which];
-    tutti_request_t  **part      = &hierarchy->parts[which];
-    tutti_tier_t      *tier      = &hierarchy->tier_of[which];
-    ucc_status_t       status    = UCC_OK;
-    const bool         deciding =
-        which == TUTTI_SUBTEAM_LEADERS && hierarchy->tiers.call == &hierarchy->barrier;
+    ucc_team_h        subteam = track->subteams[which];
+    tutti_request_t **part    = &track->levels[which].part;
+    tutti_tier_t     *tier    = &track->levels[which].tier;
+    ucc_status_t      status  = UCC_OK;
 
     if (!*part) {
         tutti_call_t call;
-        if (!subteam || !hierarchy_next_tier(hierarchy, which, tier))
+        if (!subteam || !hierarchy_next_tier(track, which, tier))
             return UCC_INPROGRESS;
-        status = tutti_tiers_part(&hierarchy->tiers, *tier, hierarchy->done[*tier], &call);
-        if (status != UCC_OK)
+        if ((status = tutti_tiers_part(&track->tiers, *tier, track->done[*tier], &call)) != UCC_OK)
             return status;
-        if (deciding) {
-            call.type = hierarchy->fanned_in ? UCC_COLL_TYPE_FANOUT : UCC_COLL_TYPE_FANIN;
-            call.root = 0;
-        }
-        if (!call.type)
-            tutti_part_omit(subteam, request->signature, UCC_OK);
-        else if (!(*part = tutti_part_create(request, subteam, &call)))
+        call.seq = ++track->levels[which].seq;
+        if (call.type && !(*part = tutti_part_create(request, subteam, &call)))
             return UCC_ERR_NO_MEMORY;
     }
     if (*part) {
@@ -334,92 +293,78 @@ static ucc_status_t hierarchy_step(tutti_request_t *request, tutti_subteam_t whi
         tutti_request_release(*part);
         *part = NULL;
     }
-    if (deciding && !hierarchy->fanned_in) {
-        hierarchy->fanned_in = true;
-        if (request->team->rank == 0)
-            hierarchy_widen(request);
-        return UCC_OK;
-    }
+    hierarchy_pass(subteam, track->levels[which].seq);
     if (*tier == TUTTI_TIER_DOWN)
-        status = tutti_tiers_deliver(&hierarchy->tiers, hierarchy->done[*tier]);
-    hierarchy->done[*tier]++;
+        status = tutti_tiers_deliver(&track->tiers, track->done[*tier]);
+    track->done[*tier]++;
     return status;
 }
 
-static ucc_status_t hierarchy_begin(const tutti_request_t *request, const tutti_call_t *call)
+static ucc_status_t hierarchy_begin(const tutti_request_t *request, hierarchy_track_t *track)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
+    track->begun = true;
     for (unsigned tier = 0; tier <= TUTTI_TIER_DOWN; tier++)
-        hierarchy->done[tier] = 0;
-    return tutti_tiers_begin(&hierarchy->tiers, call, hierarchy_slice(request));
-}
-
-static ucc_status_t hierarchy_open(const tutti_request_t *request)
-{
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    hierarchy->begun             = request->call.seq;
-    if (hierarchy_fragments(request) <= 1)
-        return hierarchy_begin(request, &request->call);
-    hierarchy->agreeing  = request->call.seq;
-    hierarchy->fanned_in = false;
-    return hierarchy_begin(request, &hierarchy->barrier);
+        track->done[tier] = 0;
+    for (unsigned level = 0; level < HIERARCHY_LEVELS; level++)
+        track->levels[level].seq = request->call.seq * HIERARCHY_NUMBERS;
+    return tutti_tiers_begin(&track->tiers, &request->call, hierarchy_slice(request));
 }
 
 ucc_status_t tutti_hierarchy_post(tutti_request_t *request)
 {
-    bool moved;
+    hierarchy_track_t *track = hierarchy_track(request);
+    bool               moved;
     request->state = TUTTI_REQUEST_HIERARCHY;
+    TAILQ_INSERT_TAIL(&track->calls, request, queue_entry);
     return tutti_hierarchy_test(request, &moved);
 }
 
-static ucc_status_t hierarchy_run(tutti_request_t *request, bool *moved)
+static void hierarchy_leave(tutti_request_t *request, hierarchy_track_t *track, bool force)
 {
-    const tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    while (hierarchy->done[TUTTI_TIER_DOWN] < hierarchy->tiers.fragments) {
-        /* The leaders go first: the network is the slowest stage, and must not stand idle. */
-        ucc_status_t status = hierarchy_step(request, TUTTI_SUBTEAM_LEADERS, moved);
-        if (status == UCC_INPROGRESS)
-            status = hierarchy_step(request, TUTTI_SUBTEAM_MACHINE, moved);
-        if (status != UCC_OK)
-            return status;
+    if (TAILQ_FIRST(&track->calls) == request) {
+        track->begun = false;
+        if (!force)
+            tutti_scratch_trim(&track->tiers.scratch);
     }
-    return UCC_OK;
+    TAILQ_REMOVE(&track->calls, request, queue_entry);
 }
 
 ucc_status_t tutti_hierarchy_test(tutti_request_t *request, bool *moved)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    if (TUTTI_UNLIKELY(hierarchy->in_doubt))
+    hierarchy_track_t *track = hierarchy_running(request);
+    if (!track) {
+        request->since = 0; /* It waits for an earlier call, which the watchdog looks after. */
         return UCC_INPROGRESS;
-    ucc_status_t status = hierarchy->begun == request->call.seq ? UCC_OK : hierarchy_open(request);
-    if (status == UCC_OK)
-        status = hierarchy_run(request, moved);
-    if (status == UCC_OK && hierarchy->tiers.call == &hierarchy->barrier) {
-        hierarchy_widen(request);
-        if ((status = hierarchy_begin(request, &request->call)) == UCC_OK)
-            status = hierarchy_run(request, moved);
+    }
+    ucc_status_t status = track->begun ? UCC_OK : hierarchy_begin(request, track);
+    while (status == UCC_OK && track->done[TUTTI_TIER_DOWN] < track->tiers.fragments) {
+        /* The leaders go first: the network is the slowest stage, and must not stand idle. */
+        status = hierarchy_step(request, track, TUTTI_SUBTEAM_LEADERS, moved);
+        if (status == UCC_INPROGRESS)
+            status = hierarchy_step(request, track, TUTTI_SUBTEAM_MACHINE, moved);
     }
     if (status != UCC_OK)
         return status;
-    tutti_scratch_trim(&hierarchy->tiers.scratch);
+    hierarchy_leave(request, track, false);
     if (request->call.type != UCC_COLL_TYPE_ALLTOALLV)
         return UCC_OK;
-    hierarchy->remnant = request->call.seq;
-    request->state     = TUTTI_REQUEST_PLAN;
+    request->remnant = true;
+    request->state   = TUTTI_REQUEST_PLAN;
     return tutti_run_post(request, (tutti_choice_t){0});
 }
 
 ucc_status_t tutti_hierarchy_abort(tutti_request_t *request, bool force)
 {
-    tutti_hierarchy_t *hierarchy = request->team->hierarchy;
-    ucc_status_t       status    = UCC_OK;
-    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
-        if (hierarchy->parts[i] && tutti_part_abort(hierarchy->parts[i], force))
-            hierarchy->parts[i] = NULL;
-        else if (hierarchy->parts[i])
+    hierarchy_track_t *track  = hierarchy_running(request);
+    ucc_status_t       status = UCC_OK;
+    for (unsigned level = 0; track && level < HIERARCHY_LEVELS; level++) {
+        tutti_request_t **part = &track->levels[level].part;
+        if (*part && tutti_part_abort(*part, force))
+            *part = NULL;
+        else if (*part)
             status = UCC_INPROGRESS;
     }
-    if (status == UCC_OK && !force)
-        tutti_scratch_trim(&hierarchy->tiers.scratch);
+    if (status == UCC_OK)
+        hierarchy_leave(request, hierarchy_track(request), force);
     return status;
 }

@@ -42,7 +42,7 @@ static ucc_status_t premultiply(tutti_request_t *request, const void *factor)
                           tutti_datatype_name(tutti_datatype_code(call->reduction.datatype)));
     /* It takes other paths than a plain sum, so ranks that disagree on it must find out. */
     if (!call->scale.run)
-        call->check ^= (UCC_OP_SUM ^ TUTTI_OP_PREMULTIPLIED) << TUTTI_CHECK_OP_SHIFT;
+        request->check ^= (UCC_OP_SUM ^ TUTTI_OP_PREMULTIPLIED) << TUTTI_CHECK_OP_SHIFT;
     request->signature.op = TUTTI_OP_PREMULTIPLIED;
     request->fast         = false;
     call->scale.run       = run;

@@ -5,10 +5,23 @@
 #include "core/mem/datatype.h"
 #include "utils/log.h"
 
+#include <ucc/api/tutti_ext.h>
+
 #include <inttypes.h>
 
 /* As many as fit a log line. */
 #define RECORDER_SHOWN 5
+
+void tutti_recorder_write(tutti_recorder_t *recorder, const tutti_record_t *record)
+{
+    tutti_record_t *place = &recorder->records[record->seq % TUTTI_RECORDS];
+    if (place->seq < record->seq && place->status == UCC_INPROGRESS)
+        return;
+    if (place->seq != record->seq)
+        tutti_recorder_start(recorder, record->seq, record->signature, record->history);
+    TUTTI_RELEASE(place->culprit, record->culprit);
+    TUTTI_RELEASE(place->status, record->status);
+}
 
 tutti_record_t tutti_recorder_read(const tutti_recorder_t *recorder, uint64_t seq)
 {
@@ -17,6 +30,7 @@ tutti_record_t tutti_recorder_read(const tutti_recorder_t *recorder, uint64_t se
     copy.seq             = TUTTI_ACQUIRE(record->seq);
     copy.signature.bytes = TUTTI_ACQUIRE(record->signature.bytes);
     copy.signature.what  = TUTTI_ACQUIRE(record->signature.what);
+    copy.history         = TUTTI_ACQUIRE(record->history);
     copy.status          = TUTTI_ACQUIRE(record->status);
     copy.culprit         = TUTTI_ACQUIRE(record->culprit);
     if (TUTTI_ACQUIRE(record->seq) != copy.seq)
@@ -30,6 +44,11 @@ const char *tutti_signature_text(tutti_signature_t signature, char text[TUTTI_CA
     char                  size[32] = "", reduction[48] = "", root[24] = "";
     if (!signature.valid)
         return "a call with bad arguments";
+    if (type == TUTTI_CALL_RECV && signature.root == TUTTI_ANY_RANK)
+        snprintf(root, sizeof(root), " from any rank");
+    else if (type & (TUTTI_CALL_SEND | TUTTI_CALL_RECV))
+        snprintf(root, sizeof(root), " %s rank %u", type == TUTTI_CALL_SEND ? "to" : "from",
+                 signature.root);
     if (!(type & (TUTTI_COLLS_EMPTY | TUTTI_COLLS_PRIVATE_COUNTS)))
         snprintf(size, sizeof(size), " of %" PRIu64 " bytes", signature.bytes);
     if (type & TUTTI_COLLS_REDUCING)

@@ -28,6 +28,7 @@ typedef struct tutti_signature {
 typedef struct tutti_record {
     uint64_t          seq;
     tutti_signature_t signature;
+    uint32_t          history; /* A hash of the calls that had failed when it was posted. */
     int32_t           status;
     uint32_t          culprit; /* Of a failure that began on another rank: that rank, plus 1. */
 } tutti_record_t;
@@ -38,12 +39,13 @@ typedef struct tutti_recorder {
 
 /* Partner of tutti_recorder_read: `seq` is 0 while the other words change. */
 static inline void tutti_recorder_start(tutti_recorder_t *recorder, uint64_t seq,
-                                        tutti_signature_t signature)
+                                        tutti_signature_t signature, uint32_t history)
 {
     tutti_record_t *record = &recorder->records[seq % TUTTI_RECORDS];
     TUTTI_RELEASE(record->seq, 0);
     TUTTI_RELEASE(record->signature.bytes, signature.bytes);
     TUTTI_RELEASE(record->signature.what, signature.what);
+    TUTTI_RELEASE(record->history, history);
     TUTTI_RELEASE(record->status, UCC_INPROGRESS);
     TUTTI_RELEASE(record->culprit, 0);
     TUTTI_RELEASE(record->seq, seq);
@@ -61,11 +63,9 @@ static inline void tutti_pulse_beat(tutti_pulse_t *pulse, uint64_t seq)
     TUTTI_RELEASE(pulse->ended, seq);
 }
 
-/* Comes before the call's end. */
-static inline void tutti_recorder_blame(tutti_recorder_t *recorder, uint64_t seq, uint32_t rank)
-{
-    TUTTI_RELEASE(recorder->records[seq % TUTTI_RECORDS].culprit, rank + 1);
-}
+/* For calls that overlap: starts or updates the call's record, unless an earlier call that is still
+ * open has its place. */
+void tutti_recorder_write(tutti_recorder_t *recorder, const tutti_record_t *record);
 
 /* The record in the place of call `seq`. It may be of an earlier or a later call, or of call 0. */
 tutti_record_t tutti_recorder_read(const tutti_recorder_t *recorder, uint64_t seq);

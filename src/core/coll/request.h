@@ -1,8 +1,9 @@
-/* A request: one collective, from init to finalize. */
+/* A request: one collective, send or receive, from init to finalize. */
 #ifndef TUTTI_CORE_REQUEST_H
 #define TUTTI_CORE_REQUEST_H
 
 #include "core/coll/ee.h"
+#include "core/coll/sequence.h"
 #include "core/fault/awaited.h"
 #include "core/mem/packing.h"
 #include "core/team/team.h"
@@ -11,9 +12,11 @@
 typedef enum {
     TUTTI_REQUEST_IDLE,
     TUTTI_REQUEST_QUEUED,    /* Behind an earlier call, or its trigger. */
-    TUTTI_REQUEST_DIRECT,    /* route->direct[stage] runs it. */
+    TUTTI_REQUEST_DEFERRED,  /* route->direct[stage] has no room for it yet. */
+    TUTTI_REQUEST_DIRECT,    /* That TL runs it. */
     TUTTI_REQUEST_PLAN,      /* `run` does. */
     TUTTI_REQUEST_HIERARCHY, /* Its parts do, on the subteams. */
+    TUTTI_REQUEST_TRANSFER,  /* It is a send or a receive, and under way. */
     TUTTI_REQUEST_ENDED,     /* Its callback is due. */
     TUTTI_REQUEST_SPARE      /* Finalized. */
 } tutti_request_state_t;
@@ -28,13 +31,16 @@ typedef struct tutti_request {
     ucc_coll_req_t        user; /* Its status changes last, after which the caller may finalize. */
     tutti_request_state_t state;
     ucc_team_h            team;
-    TAILQ_ENTRY(tutti_request) entry;
+    TAILQ_ENTRY(tutti_request) entry, ready_entry;
+    bool     ready; /* It is on the team's list of those that may have something to do. */
+    uint64_t pass;  /* The last walk through that list which has seen it. */
     struct tutti_request *next_spare;
 
     tutti_call_t      call;
     tutti_signature_t signature;
-    tutti_rank_set_t  set;
-    bool              tagged;
+    uint32_t         check, history; /* Of its arguments, and at its post. `call.check` has both. */
+    tutti_rank_set_t set;
+    bool             tagged; /* It has no place in the team's order. So are sends and receives. */
     bool fast; /* It has no tag, timeout, callback, packing or fault, and a direct route. */
     struct tutti_sequence *sequence; /* Of a tagged call. */
     const tutti_route_t   *route;
@@ -44,7 +50,7 @@ typedef struct tutti_request {
 
     unsigned          stage;
     struct tutti_run *run;
-    uint32_t          polls;   /* The transports that it waits for. */
+    uint32_t          culprit; /* As in a record. */
     ucc_status_t      failure; /* It is being aborted, or has ended, with this. */
     double            since;   /* When the watchdog first saw it stand still; 0 after any move. */
 
@@ -54,14 +60,17 @@ typedef struct tutti_request {
     uint32_t        asked, waited_for;
     bool            said_late;
     tutti_awaited_t awaited;
+    bool            remnant; /* An alltoallv whose short blocks have gone through the hierarchy. */
     STAILQ_ENTRY(tutti_request) finished_entry;
-    tutti_span_t         *spans; /* Room for both sides of a call on this team. */
-    tutti_packing_t      *packing;
-    struct tutti_request *whole;   /* Set in all requests of a subteam: what they are part of. */
-    tutti_transport_t    *carrier; /* For the trace: what served its farthest part. */
-    tutti_trigger_t       trigger;
-    bool                  explained; /* `error` is that of the failure under way. */
-    char                  error[TUTTI_REASON_BYTES];
+    TAILQ_ENTRY(tutti_request) queue_entry; /* In its sequence, or its track of the hierarchy. */
+    struct tutti_transfer *transfer;        /* Room for a send or a receive. */
+    tutti_span_t          *spans;           /* Room for both sides of a call on this team. */
+    tutti_packing_t       *packing;
+    struct tutti_request  *whole;   /* Set in all requests of a subteam: what they are part of. */
+    tutti_transport_t     *carrier; /* For the trace: what served its farthest part. */
+    tutti_trigger_t        trigger;
+    bool                   explained; /* `error` is that of the failure under way. */
+    char                   error[TUTTI_REASON_BYTES];
 } tutti_request_t;
 
 /* Walks a team's ordered calls and then its tagged ones. NULL stands before the first. */
@@ -84,6 +93,31 @@ static inline const tutti_request_t *tutti_request_whole(const tutti_request_t *
         return request;
     *rank = (uint32_t)request->team->eps[*rank];
     return request->whole;
+}
+
+static inline bool tutti_request_is_transfer(const tutti_request_t *request)
+{
+    return request->call.type & (TUTTI_CALL_SEND | TUTTI_CALL_RECV);
+}
+
+/* That of its messages, but for the team, the source and the part. */
+static inline tutti_key_t tutti_request_key(const tutti_request_t *request)
+{
+    if (!request->tagged)
+        return (tutti_key_t){.kind = TUTTI_KEY_ORDERED, .seq = request->call.seq};
+    if (tutti_request_is_transfer(request))
+        return (tutti_key_t){.kind = TUTTI_KEY_SEND};
+    return (tutti_key_t){.kind = TUTTI_KEY_TAGGED,
+                         .seq  = request->call.seq,
+                         .tag  = request->sequence->tag,
+                         .set  = request->sequence->set};
+}
+
+static inline tutti_record_t tutti_request_record(const tutti_request_t *request,
+                                                  ucc_status_t           status)
+{
+    return (tutti_record_t){request->call.seq, request->signature, request->history, status,
+                            request->culprit};
 }
 
 /* The calls below are made under the context's lock. */
@@ -116,43 +150,33 @@ static inline const tutti_route_t *tutti_request_find_route(tutti_request_t *req
     return request->route = route;
 }
 
-/* Looks at shared memory in one poll, about 50 ns: an answer is seen 10 ns sooner for it. */
-#define TUTTI_SPINS 16
-
-static inline ucc_status_t tutti_request_poll_direct(const tutti_request_t *request, bool *moved)
+/* Has the next progress look at it. A part needs none, since its whole is polled. */
+static inline void tutti_request_wake(tutti_request_t *request)
 {
-    const tutti_team_tl_t *tl    = request->route->direct[request->stage];
-    unsigned               spins = tl->polls || request->team->context->crowded ? 1 : TUTTI_SPINS;
-    ucc_status_t           status;
-    do
-        status = tl->tl->coll_test(tl->state, &request->call, moved);
-    while (status == UCC_INPROGRESS && !*moved && --spins);
-    return status;
+    if (request->ready || request->whole)
+        return;
+    request->ready = true;
+    request->pass  = 0;
+    TAILQ_INSERT_HEAD(&request->team->ready, request, ready_entry);
 }
 
 /* NULL, with a line, if memory runs out. */
 tutti_request_t *tutti_request_take(ucc_team_h team);
 void             tutti_request_release(tutti_request_t *request);
+void             tutti_requests_free(ucc_team_h team);
 
 /* Finds its route, and fails if no transport is on it. */
 ucc_status_t tutti_request_route(tutti_request_t *request);
-void         tutti_request_post(tutti_request_t *request);
-/* Goes on with a running request whose direct TL has passed or failed. */
-void tutti_request_resume(tutti_request_t *request, ucc_status_t verdict);
 
-/* A part is a request on a subteam, which only its whole advances. `call` lacks its seq and check.
- * NULL if memory runs out. */
-tutti_request_t *tutti_part_create(tutti_request_t *whole, ucc_team_h subteam,
-                                   const tutti_call_t *call);
-/* An error comes at once, and abort must follow. After UCC_OK, release it. */
-ucc_status_t tutti_part_advance(tutti_request_t *part, bool *moved);
-/* Returns whether it has ended, and has been released. */
-bool tutti_part_abort(tutti_request_t *part, bool force);
-/* Uses up the subteam's next place without a part, for a whole call that has this status. */
-void tutti_part_omit(ucc_team_h subteam, tutti_signature_t signature, ucc_status_t status);
+/* The open collective that has started and has this key, or NULL. */
+tutti_request_t *tutti_request_find(ucc_team_h team, const tutti_key_t *key);
 
-/* Gives the team's next place to a call that this rank cannot make, which fails its peers'. */
-void tutti_request_skip(ucc_team_h team);
+/* Tells peers how an ordered call stands. */
+void tutti_request_publish(const tutti_request_t *request, ucc_status_t status);
+
+/* Gives the next place of the team, or of `sequence`, to a call that this rank cannot make. That
+ * fails its peers' calls. */
+void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence);
 
 /* Aborts a request that has been posted, for the cause that this thread has just logged. The first
  * cause stays. */
@@ -162,14 +186,22 @@ void tutti_request_explain(tutti_request_t *request);
 /* Fails the team and all its calls. `report` logs the cause. */
 void tutti_requests_fail(ucc_team_h team, ucc_status_t (*report)(ucc_team_h));
 
-/* Takes the team's calls as far as they go, and returns whether any is left. */
-bool tutti_team_advance(ucc_team_h team, bool *moved);
+/* The next of its sequence may start. */
+void tutti_request_leave_sequence(tutti_request_t *request);
 
-/* Ends the team's requests at once, since its context is going. */
-void tutti_requests_abandon(ucc_team_h team);
-void tutti_requests_free(ucc_team_h team);
+/* Nothing touches its buffers any more: gives the caller the status, or queues the callback. */
+void tutti_request_end(tutti_request_t *request, ucc_status_t status);
 
 /* Runs the callbacks that are due. It takes the lock itself. */
 void tutti_requests_call_back(ucc_context_h context);
+
+/* Lets go of the lock, and runs them. */
+static inline void tutti_context_leave(ucc_context_h context)
+{
+    const bool due = !STAILQ_EMPTY(&context->finished);
+    tutti_context_unlock(context);
+    if (due)
+        tutti_requests_call_back(context);
+}
 
 #endif

@@ -1,13 +1,11 @@
-/* Gives the executor's messages their transport and their tag, and pools the executors. */
+/* Gives the executor's messages their transport and their header, and pools the executors. */
 #include "core/coll/run.h"
 
 #include "core/coll/hierarchy.h"
-#include "core/coll/sequence.h"
 #include "core/fault/control.h"
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
-#include "core/wireup/tags.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -30,102 +28,81 @@ static tutti_transport_t *run_transport(const tutti_request_t *request,
     return member->proc->local ? request->route->local : request->route->remote;
 }
 
-/* A tagged call's check is even, and a tainted one's is odd. It also covers what the rest of the
- * tag has no room for: the whole set, and the high bits of the call's number. */
-static uint64_t run_check(const tutti_request_t *request)
-{
-    const tutti_call_t *call = &request->call;
-    if (!request->tagged)
-        return call->check & TUTTI_TAG_ORDERED_CHECK;
-    const tutti_sequence_t *sequence = request->sequence;
-    const uint64_t          rest     = sequence->id >> 1 ^ call->seq / sequence->period;
-    /* Where there is room the collective has bits of its own, so no hash of the size can hide it.
-     */
-    const uint64_t check = sequence->checks >> 14
-                               ? ((call->check ^ rest) & 0x1ff) | request->signature.coll << 9
-                               : call->check ^ call->check >> 7 ^ rest;
-    return check << 1 & (sequence->checks - 1);
-}
-
 /* Nothing reaches a jammed member, and it has let go of buffers that a transport may yet read. */
 static bool run_cut_off(const tutti_run_t *run, const tutti_member_t *member)
 {
     return run->may_jam && tutti_jam_at(member->proc);
 }
 
+static void run_message_ended(tutti_message_t *message)
+{
+    const tutti_run_t *run = message->core.owner;
+    if (run->request)
+        tutti_request_wake(run->request);
+}
+
+/* Returns the peer, or NULL if the message has failed. */
+static const tutti_member_t *run_address(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
+                                         tutti_message_t *message)
+{
+    tutti_run_t          *run    = run_of(wire);
+    const tutti_member_t *member = run_member(run->request, rank);
+    message->header              = run->header;
+    message->header.key.part     = (uint16_t)lane;
+    message->detour              = run->request->team->detour;
+    message->core                = (struct tutti_message_core){
+                       .ended = run_message_ended, .owner = run, .transport = run_transport(run->request, member)};
+    if (TUTTI_LIKELY(!run_cut_off(run, member)))
+        return member;
+    message->status = UCC_ERR_IO_ERROR;
+    return NULL;
+}
+
 static void run_send(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
                      tutti_message_t *message)
 {
-    const tutti_run_t    *run    = run_of(wire);
-    const tutti_member_t *member = run_member(run->request, rank);
-    message->tag = run->tag | TUTTI_TAG_CHANNEL(member->channel + run->request->team->rank) |
-                   TUTTI_TAG_LANE(lane) | run->check | (run->taint != UCC_OK);
-    message->detour = run->request->team->detour;
-    if (TUTTI_UNLIKELY(run_cut_off(run, member)))
-        message->status = UCC_ERR_IO_ERROR;
-    else
-        tutti_message_send(run_transport(run->request, member), member->proc, message);
+    const tutti_member_t *member = run_address(wire, rank, lane, message);
+    if (!member)
+        return;
+    message->header.key.team = member->number;
+    tutti_message_send(message->core.transport, member->proc, message);
 }
 
 static void run_recv(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
                      tutti_message_t *message)
 {
-    const tutti_run_t    *run    = run_of(wire);
-    const tutti_member_t *member = run_member(run->request, rank);
-    const uint32_t channel = run->request->team->channel + tutti_request_member(run->request, rank);
-    message->tag           = run->tag | TUTTI_TAG_CHANNEL(channel) | TUTTI_TAG_LANE(lane);
-    message->mask          = ~run->check_mask;
-    message->detour        = run->request->team->detour;
-    if (TUTTI_UNLIKELY(run_cut_off(run, member)))
-        message->status = UCC_ERR_IO_ERROR;
-    else
-        tutti_message_recv(run_transport(run->request, member), member->proc, message);
+    const tutti_request_t *request = run_of(wire)->request;
+    const tutti_member_t  *member  = run_address(wire, rank, lane, message);
+    if (!member)
+        return;
+    message->header.key.team   = (uint32_t)request->team->number;
+    message->header.key.source = tutti_request_member(request, rank);
+    tutti_message_recv(request->team->context, member->proc, message);
 }
 
 static void run_cancel(const tutti_wire_t *wire, uint32_t rank, tutti_message_t *message)
 {
-    const tutti_request_t   *request   = run_of(wire)->request;
-    const tutti_transport_t *transport = run_transport(request, run_member(request, rank));
-    transport->tl->cancel(transport->state, message);
-}
-
-TUTTI_COLD static ucc_status_t run_reject(tutti_run_t *run, uint32_t rank,
-                                          const tutti_message_t *message)
-{
-    tutti_request_t *request = run->request;
-    const uint32_t   member  = tutti_request_member(request, rank);
-    const bool       alike   = (message->got_tag & run->check_mask) == run->check;
-    char             text[TUTTI_CALL_TEXT];
-
-    if (!request->tagged && !alike)
-        return tutti_watchdog_mismatch(request, member);
-    /* Its sender may then make fewer messages or more, so even a tainted run cannot go on. */
-    if (message->got_bytes != message->bytes &&
-        (alike || (message->got_tag & run->check_mask) == (run->check | 1)))
-        return tutti_fail(UCC_ERR_INVALID_PARAM,
-                          "%s: rank %u expects %zu bytes from rank %u, which sent %zu",
-                          tutti_coll_name(request->call.type), request->team->rank, message->bytes,
-                          member, message->got_bytes);
-    if (run->taint)
-        return UCC_OK;
-    tutti_fail(UCC_ERR_INVALID_PARAM, "rank %u's tagged %s fails, since rank %u's call %s",
-               request->team->rank, tutti_signature_text(request->signature, text), member,
-               message->got_tag & 1 ? "has failed" : "has other arguments");
-    tutti_request_explain(request);
-    run->taint = UCC_ERR_INVALID_PARAM;
-    return UCC_OK;
+    (void)rank;
+    tutti_message_cancel(run_of(wire)->request->team->context, message);
 }
 
 static ucc_status_t run_accept(const tutti_wire_t *wire, uint32_t rank,
                                const tutti_message_t *message)
 {
-    tutti_run_t *run = run_of(wire);
-    if (TUTTI_UNLIKELY(run_cut_off(run, run_member(run->request, rank))))
+    const tutti_run_t *run     = run_of(wire);
+    tutti_request_t   *request = run->request;
+    if (TUTTI_UNLIKELY(run_cut_off(run, run_member(request, rank))))
         return UCC_ERR_IO_ERROR;
-    if (TUTTI_LIKELY((message->got_tag & run->check_mask) == run->check &&
-                     message->got_bytes == message->bytes))
-        return UCC_OK;
-    return run_reject(run, rank, message);
+    if (TUTTI_UNLIKELY(message->header.check != run->header.check ||
+                       message->header.history != run->header.history))
+        return tutti_watchdog_mismatch(request, message->header.key.source,
+                                       message->header.history);
+    if (TUTTI_UNLIKELY(message->got_bytes != message->bytes))
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "%s: rank %u expects %zu bytes from rank %u, which sent %zu",
+                          tutti_coll_name(request->call.type), request->team->rank, message->bytes,
+                          message->header.key.source, message->got_bytes);
+    return UCC_OK;
 }
 
 static tutti_run_t *run_take(ucc_context_h context)
@@ -151,7 +128,7 @@ static ucc_status_t run_settle(tutti_request_t *request, ucc_status_t status)
         return status;
     SLIST_INSERT_HEAD(&request->team->context->idle_runs, run, entry);
     request->run = NULL;
-    return run->taint;
+    return UCC_OK;
 }
 
 /* A transport may register one allocation of a stitched range, or make a driver call that waits
@@ -176,16 +153,12 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
     if (!run)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a plan");
 
-    if (request->tagged && TUTTI_UNLIKELY(request->sequence->n_failed))
-        tutti_sequence_sweep(request);
-    run->request    = request;
-    run->taint      = request->fault;
-    run->tag        = request->tagged ? tutti_sequence_tag(request->sequence, request->call.seq)
-                                      : TUTTI_TAG_ORDERED | TUTTI_TAG_SEQ(request->call.seq);
-    run->check      = run_check(request);
-    run->check_mask = request->tagged ? request->sequence->checks - 1 : TUTTI_TAG_ORDERED_CHECK;
-    run->wire.lanes = request->tagged ? 1 : TUTTI_MAX_LANES;
-    run->wire.net   = team->one_machine ? TUTTI_NET_SHARED_MEMORY : TUTTI_NET_BETWEEN_MACHINES;
+    run->request = request;
+    run->header =
+        (tutti_header_t){tutti_request_key(request), request->call.check, request->history};
+    run->header.key.source = team->rank;
+    run->wire.lanes        = TUTTI_MAX_LANES;
+    run->wire.net = team->one_machine ? TUTTI_NET_SHARED_MEMORY : TUTTI_NET_BETWEEN_MACHINES;
     /* A message cannot always be taken back, and a timeout must not wait for one. */
     run->wire.stage_all = !isinf(request->timeout);
     run->wire.mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST);
@@ -193,8 +166,8 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
     if (route->remote) { /* Only a call of one rank has none. */
         run->wire.mem_types = run_mem_types(request);
         run->may_jam        = route->local->tl->check && !team->detour;
-        request->polls      = 1U << tutti_transport_index(team->context, route->local) |
-                         1U << tutti_transport_index(team->context, route->remote);
+        team->polls |= 1U << tutti_transport_index(team->context, route->local) |
+                       1U << tutti_transport_index(team->context, route->remote);
     }
     const ucc_status_t status =
         tutti_executor_post(run->executor, &request->call, &run->wire, choice);
@@ -214,9 +187,9 @@ void tutti_run_recall(const tutti_request_t *request)
     const unsigned     count = tutti_executor_awaited(run->executor, ranks, RUN_MAX_RECALLS);
     for (unsigned i = 0; i < count; i++) {
         const tutti_member_t *member = run_member(request, ranks[i]);
-        tutti_control_recall(request->team, member->proc,
-                             run->tag | TUTTI_TAG_CHANNEL(member->channel + request->team->rank),
-                             ~(run->check_mask | (request->tagged ? 0 : TUTTI_TAG_LANE(3))));
+        tutti_header_t        header = run->header;
+        header.key.team              = member->number;
+        tutti_control_recall(request->team, member->proc, &header);
     }
 }
 
@@ -231,29 +204,9 @@ ucc_status_t tutti_run_abort(tutti_request_t *request, bool force)
         tutti_run_recall(request);
     }
     SLIST_INSERT_HEAD(&request->team->context->draining_runs, run, entry);
+    run->request = NULL;
     request->run = NULL;
     return UCC_OK;
-}
-
-void tutti_runs_sweep(ucc_team_h team)
-{
-    const uint64_t tag  = TUTTI_TAG_CHANNEL(team->channel);
-    const uint64_t mask = TUTTI_TAG_KIND | TUTTI_TAG_CHANNEL(TUTTI_CHANNELS - team->channels);
-    size_t         kept = 0;
-
-    if (team->destroyed) {
-        for (uint64_t kind = 0; kind < TUTTI_TAG_SETUP && team->channels; kind += TUTTI_TAG_TAGGED)
-            tutti_context_discard(team->context, kind | tag, mask);
-        return;
-    }
-    for (size_t i = 0; i < team->n_failed; i++) {
-        tutti_context_discard(team->context,
-                              TUTTI_TAG_ORDERED | tag | TUTTI_TAG_SEQ(team->failed[i]),
-                              mask | TUTTI_TAG_SEQ(TUTTI_TAG_SEQ_PERIOD - 1));
-        if (team->seq - team->failed[i] < TUTTI_SWEEP_PERIOD)
-            team->failed[kept++] = team->failed[i];
-    }
-    team->n_failed = kept;
 }
 
 void tutti_runs_reap(ucc_context_h context)

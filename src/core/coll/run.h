@@ -4,17 +4,13 @@
 
 #include "algorithms/executor.h"
 #include "core/coll/request.h"
-#include "core/wireup/tags.h"
 
 typedef struct tutti_run {
     tutti_wire_t      wire;
     tutti_executor_t *executor;
-    tutti_request_t  *request;
-    uint64_t          tag, check, check_mask;
-    /* Peers cannot read of a tagged call in a recorder. So after an error in arguments it runs to
-     * its end, with messages that say that they are worthless. */
-    ucc_status_t taint;
-    bool         may_jam;
+    tutti_request_t  *request; /* NULL once it has ended, though messages may still be under way. */
+    tutti_header_t    header;
+    bool              may_jam;
     SLIST_ENTRY(tutti_run) entry;
 } tutti_run_t;
 
@@ -28,16 +24,6 @@ ucc_status_t tutti_run_abort(tutti_request_t *request, bool force);
 
 /* Asks the receivers of an aborted run's messages to drop them. */
 void tutti_run_recall(const tutti_request_t *request);
-
-/* Drops what has arrived for the team's failed calls, or for any call once it is destroyed. */
-void tutti_runs_sweep(ucc_team_h team);
-
-static inline uint64_t tutti_team_next_seq(ucc_team_h team)
-{
-    if (TUTTI_UNLIKELY(++team->seq % TUTTI_SWEEP_PERIOD == 0))
-        tutti_runs_sweep(team);
-    return team->seq;
-}
 
 /* Takes back the aborted runs whose messages have ended. */
 void tutti_runs_reap(ucc_context_h context);

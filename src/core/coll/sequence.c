@@ -1,53 +1,38 @@
-/* Keeps a team's sequence in a tree. */
+/* Keeps a team's sequences in a tree. */
 #include "core/coll/sequence.h"
 
 #include "core/coll/request.h"
-#include "utils/hash.h"
 
 #include <search.h>
 #include <stdlib.h>
 
-static tutti_sequence_t *sequence_find(ucc_team_h team, uint64_t id)
+static int sequence_compare(const void *left, const void *right)
 {
-    tutti_sequence_t *const *found = tfind(&id, &team->sequence, tutti_compare_ids);
+    const tutti_sequence_t *a = left, *b = right;
+    if (a->tag != b->tag)
+        return a->tag < b->tag ? -1 : 1;
+    if (a->set != b->set)
+        return a->set < b->set ? -1 : 1;
+    return a->kind - b->kind;
+}
+
+tutti_sequence_t *tutti_sequence_find(ucc_team_h team, const tutti_key_t *key)
+{
+    const tutti_sequence_t   like  = {.set = key->set, .tag = key->tag, .kind = key->kind};
+    tutti_sequence_t *const *found = tfind(&like, &team->sequences, sequence_compare);
     return found ? *found : NULL;
 }
 
-/* A message's channel names its sender, so of a pair only the direction is left to say. */
-static void sequence_lay_out(tutti_sequence_t *sequence, const ucc_coll_args_t *args)
+tutti_sequence_t *tutti_sequence_get(ucc_team_h team, const tutti_key_t *key)
 {
-    uint32_t set     = 0;
-    sequence->period = 1 << 7;
-    sequence->checks = 1 << 14;
-    if (args->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) {
-        if (args->active_set.size > 2) {
-            sequence->period = 1 << 5;
-            sequence->checks = 1 << 8;
-            set              = 1 << 10 | sequence->id >> 54;
-        } else {
-            set = args->active_set.stride > 0 ? 1 : 2;
-        }
-    }
-    sequence->key = TUTTI_TAG_CALLERS(args->mask & UCC_COLL_ARGS_FIELD_TAG ? args->tag : 0) |
-                    (uint64_t)set * sequence->period * sequence->checks;
-}
-
-tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args)
-{
-    uint64_t id = tutti_hash(0, args->mask & UCC_COLL_ARGS_FIELD_TAG ? args->tag : 0);
-    if (args->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET)
-        id = tutti_hash(tutti_hash(id, args->active_set.start << 32 | args->active_set.size),
-                        (uint64_t)args->active_set.stride);
-    id |= 1;
-
-    tutti_sequence_t *sequence = sequence_find(team, id);
+    tutti_sequence_t *sequence = tutti_sequence_find(team, key);
     if (sequence)
         return sequence;
     team->context->saw_tags = true;
-    if ((sequence = calloc(1, sizeof(*sequence)))) {
-        sequence->id = id;
-        sequence_lay_out(sequence, args);
-        if (tsearch(sequence, &team->sequence, tutti_compare_ids))
+    if ((sequence = malloc(sizeof(*sequence)))) {
+        *sequence = (tutti_sequence_t){.set = key->set, .tag = key->tag, .kind = key->kind};
+        TAILQ_INIT(&sequence->open);
+        if (tsearch(sequence, &team->sequences, sequence_compare))
             return sequence;
     }
     free(sequence);
@@ -55,68 +40,57 @@ tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *arg
     return NULL;
 }
 
+tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args)
+{
+    tutti_key_t key = {.kind = TUTTI_KEY_TAGGED,
+                       .tag  = args->mask & UCC_COLL_ARGS_FIELD_TAG ? args->tag : 0};
+    if (args->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) {
+        const int64_t stride = args->active_set.stride;
+        /* A set that leaves the team is refused. Cut to its bits, it could pass for another. */
+        const bool fits =
+            args->active_set.start < team->size && args->active_set.size <= team->size &&
+            (args->active_set.size == 1 || (stride < team->size && stride > -(int64_t)team->size));
+        key.set = fits && args->active_set.size
+                      ? tutti_sequence_set(args->active_set.start, stride, args->active_set.size)
+                      : UINT64_MAX;
+    }
+    return tutti_sequence_get(team, &key);
+}
+
 static void sequence_free(void *sequence)
 {
-    free(((tutti_sequence_t *)sequence)->failed);
+    free(((tutti_sequence_t *)sequence)->failures);
     free(sequence);
 }
 
-void tutti_sequence_free(ucc_team_h team)
+void tutti_sequence_remove(ucc_team_h team, tutti_sequence_t *sequence)
 {
-    tdestroy(team->sequence, sequence_free);
+    tdelete(sequence, &team->sequences, sequence_compare);
+    sequence_free(sequence);
 }
 
-void tutti_sequence_note_failure(tutti_sequence_t *sequence, tutti_record_t record)
+void tutti_sequences_free(ucc_team_h team)
 {
-    tutti_record_t *failed =
-        reallocarray(sequence->failed, sequence->n_failed + 1, sizeof(*failed));
-    if (failed) {
-        sequence->failed                       = failed;
-        sequence->failed[sequence->n_failed++] = record;
-    }
+    tdestroy(team->sequences, sequence_free);
 }
 
-void tutti_sequence_sweep(const tutti_request_t *request)
+void tutti_sequence_record(tutti_sequence_t *sequence, const tutti_record_t *record)
 {
-    ucc_team_h        team     = request->team;
-    tutti_sequence_t *sequence = request->sequence;
-    size_t            kept     = 0;
-
-    for (size_t i = 0; i < sequence->n_failed; i++) {
-        const uint64_t seq = sequence->failed[i].seq;
-        if (seq + sequence->period / 2 > request->call.seq) {
-            sequence->failed[kept++] = sequence->failed[i];
-            continue;
-        }
-        for (uint32_t rank = 0; rank < request->call.size; rank++)
-            tutti_context_discard(
-                team->context,
-                tutti_sequence_tag(sequence, seq) |
-                    TUTTI_TAG_CHANNEL(team->channel + tutti_request_member(request, rank)),
-                -(uint64_t)sequence->checks);
-    }
-    sequence->n_failed = kept;
+    sequence->last = *record;
+    if (record->status < 0 &&
+        (sequence->failures || (sequence->failures = calloc(1, sizeof(*sequence->failures)))))
+        tutti_recorder_write(sequence->failures, record);
 }
 
-tutti_request_t *tutti_sequence_first(ucc_team_h team, uint64_t id)
+tutti_record_t tutti_sequence_recall(const tutti_sequence_t *sequence, uint64_t seq)
 {
-    tutti_request_t *request = TAILQ_FIRST(&team->tagged);
-    while (request && request->sequence->id != id)
-        request = TAILQ_NEXT(request, entry);
-    return request;
+    const tutti_record_t *failure =
+        sequence->failures ? &sequence->failures->records[seq % TUTTI_RECORDS] : NULL;
+    return failure && failure->seq == seq ? *failure : sequence->last;
 }
 
-tutti_report_t tutti_sequence_report(ucc_team_h team, uint64_t id, uint64_t seq)
+uint64_t tutti_sequence_done(const tutti_sequence_t *sequence)
 {
-    const tutti_sequence_t *sequence = sequence_find(team, id);
-    const tutti_request_t  *first    = tutti_sequence_first(team, id);
-    if (!sequence)
-        return (tutti_report_t){0};
-    tutti_report_t report = {.record = sequence->last,
-                             .done   = first ? first->call.seq - 1 : sequence->seq};
-    for (size_t i = 0; i < sequence->n_failed; i++) {
-        if (sequence->failed[i].seq == seq)
-            report.record = sequence->failed[i];
-    }
-    return report;
+    const tutti_request_t *first = TAILQ_FIRST(&sequence->open);
+    return first ? first->call.seq - 1 : sequence->seq;
 }

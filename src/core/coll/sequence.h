@@ -1,41 +1,45 @@
 /* A sequence: a team's calls that have one tag and one active set. They are numbered like ordered
- * calls, so that a rank that waits can ask a peer about the same call. */
+ * calls, and run one after another. Sends or receives with one tag and one peer form a sequence
+ * too, while one of them waits for its stream, so that they start in order. */
 #ifndef TUTTI_CORE_SEQUENCE_H
 #define TUTTI_CORE_SEQUENCE_H
 
-#include "core/fault/control.h"
-#include "core/wireup/tags.h"
+#include "core/coll/recorder.h"
+#include "core/wireup/match.h"
 
 typedef struct tutti_sequence {
-    uint64_t        id; /* Never 0. First, as the key of the team's tree. */
-    uint64_t        seq;
-    uint64_t        key;    /* Its bits of a message's tag. */
-    uint32_t        period; /* After so many calls a number comes again on the wire. */
-    uint32_t        checks; /* The values that its check can take. */
-    tutti_record_t  last;   /* The call that runs, or ran last. */
-    tutti_record_t *failed; /* Recent calls whose messages may still arrive. */
-    size_t          n_failed;
+    uint64_t set;
+    uint32_t tag;
+    uint16_t kind;
+    uint32_t history;
+    uint64_t seq;
+    TAILQ_HEAD(, tutti_request) open;
+    tutti_record_t    last;     /* The last call that has ended. */
+    tutti_recorder_t *failures; /* NULL until there is one. */
 } tutti_sequence_t;
 
-/* Finds or adds the sequence of these arguments. NULL, with a line, if memory runs out. */
-tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args);
-
-void tutti_sequence_free(ucc_team_h team);
-
-static inline uint64_t tutti_sequence_tag(const tutti_sequence_t *sequence, uint64_t seq)
+/* The `set` of a key. Ranks fit 21 bits, and so does a stride with its sign. */
+static inline uint64_t tutti_sequence_set(uint64_t start, int64_t stride, uint64_t size)
 {
-    return TUTTI_TAG_TAGGED | sequence->key | seq % sequence->period * sequence->checks;
+    const uint64_t mask = (1 << 21) - 1;
+    return (start & mask) << 42 | ((uint64_t)(size > 1 ? stride : 1) & mask) << 21 | (size & mask);
 }
 
-void tutti_sequence_note_failure(tutti_sequence_t *sequence, tutti_record_t record);
+/* The one with the key's kind, tag and set, or NULL. */
+tutti_sequence_t *tutti_sequence_find(ucc_team_h team, const tutti_key_t *key);
+/* The same, but it adds one. NULL, with a line, if memory runs out. */
+tutti_sequence_t *tutti_sequence_get(ucc_team_h team, const tutti_key_t *key);
+/* That of a collective's arguments. */
+tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args);
 
-/* Drops what failed calls have left, before their numbers come again. `request` is about to start.
- */
-void tutti_sequence_sweep(const struct tutti_request *request);
+void tutti_sequence_remove(ucc_team_h team, tutti_sequence_t *sequence);
+void tutti_sequences_free(ucc_team_h team);
 
-/* The call that is first in the sequence, or NULL. */
-struct tutti_request *tutti_sequence_first(ucc_team_h team, uint64_t id);
-
-tutti_report_t tutti_sequence_report(ucc_team_h team, uint64_t id, uint64_t seq);
+/* Keeps the record of a call that has ended, for peers that ask. */
+void tutti_sequence_record(tutti_sequence_t *sequence, const tutti_record_t *record);
+/* That of call `seq` if we still have it, and else the last. */
+tutti_record_t tutti_sequence_recall(const tutti_sequence_t *sequence, uint64_t seq);
+/* The last call up to which all have ended. */
+uint64_t tutti_sequence_done(const tutti_sequence_t *sequence);
 
 #endif

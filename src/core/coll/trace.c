@@ -154,8 +154,7 @@ void tutti_trace_call(const tutti_request_t *request, ucc_status_t status)
     else if (transport && request->state != TUTTI_REQUEST_HIERARCHY)
         transport->served++;
     if (request->whole) {
-        if (!request->whole->carrier ||
-            team == request->whole->team->subteams[TUTTI_SUBTEAM_LEADERS])
+        if (!request->whole->carrier || !team->one_machine)
             request->whole->carrier = transport;
         return;
     }

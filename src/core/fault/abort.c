@@ -1,6 +1,7 @@
 /* Ends one rank's part in a team, and tells the others why. */
 #include "core/fault/abort.h"
 
+#include "core/coll/schedule.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
 
@@ -68,7 +69,7 @@ static bool abort_drain(ucc_team_h team)
 {
     for (const double end = tutti_now() + ABORT_PATIENCE_SECONDS;; sched_yield()) {
         bool       moved   = false;
-        const bool running = tutti_team_advance(team, &moved);
+        const bool running = tutti_schedule_advance(team, &moved);
         if ((!running && tutti_control_flushed(team->context)) || tutti_now() > end)
             return !running;
         tutti_context_poll(team->context, UINT32_MAX);
@@ -111,7 +112,7 @@ void tutti_abort_announce(ucc_team_h team, const char *reason)
 void tutti_abort_begin(ucc_team_h team, const char *reason)
 {
     tutti_abort_announce(team, reason);
-    team->aborted = team->untidy = true;
+    team->aborted = true;
     tutti_requests_fail(team, tutti_abort_report);
 }
 
@@ -123,7 +124,7 @@ static ucc_status_t abort_calls(ucc_team_h team, const char *reason)
         return UCC_OK;
     abort_cut_off(team);
     bool moved = false;
-    return tutti_team_advance(team, &moved) ? UCC_INPROGRESS : UCC_OK;
+    return tutti_schedule_advance(team, &moved) ? UCC_INPROGRESS : UCC_OK;
 }
 
 ucc_status_t tutti_team_abort(ucc_team_h team, const char *reason)

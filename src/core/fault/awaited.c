@@ -3,6 +3,7 @@
 
 #include "core/coll/hierarchy.h"
 #include "core/coll/run.h"
+#include "core/coll/transfer.h"
 #include "core/fault/control.h"
 
 /* Peers beyond these have their turn once these have answered. */
@@ -59,6 +60,10 @@ tutti_straggler_t tutti_awaited_worst(const tutti_request_t *request)
 static unsigned awaited_in_messages(const tutti_request_t *request,
                                     uint32_t               ranks[TUTTI_MAX_AWAITED])
 {
+    if (request->state == TUTTI_REQUEST_TRANSFER)
+        return (*ranks = request->transfer->message.core.fetched
+                             ? request->transfer->message.header.key.source
+                             : request->transfer->rank) != TUTTI_ANY_RANK;
     const unsigned count =
         request->run ? tutti_executor_awaited(request->run->executor, ranks, TUTTI_MAX_AWAITED) : 0;
     for (unsigned i = 0; i < count; i++)
@@ -71,14 +76,14 @@ static unsigned awaited_on_team(const tutti_request_t *request, uint32_t ranks[T
     ucc_team_h team  = request->team;
     unsigned   count = 0;
 
-    if (tutti_hierarchy_in_doubt(request)) {
-        ranks[0] = 0;
-        return 1;
-    }
     if (team->pulses && !request->tagged) { /* Those that have not come are the real cause. */
-        for (uint32_t rank = 0; rank < team->size && count < TUTTI_MAX_AWAITED; rank++) {
-            const tutti_report_t report = tutti_report_read(team, rank, request->call.seq);
-            if (report.record.seq < request->call.seq && report.done < request->call.seq)
+        /* The recorders of the first subteam have the whole calls. */
+        const tutti_request_t *whole = request->whole ? request->whole : request;
+        ucc_team_h             local = tutti_team_local(whole->team);
+        for (uint32_t rank = 0; local && rank < local->size && count < TUTTI_MAX_AWAITED; rank++) {
+            const tutti_report_t report = tutti_report_read(local, rank, whole->call.seq);
+            if (rank != local->rank && report.record.seq < whole->call.seq &&
+                report.done < whole->call.seq)
                 ranks[count++] = rank;
         }
     }
@@ -129,6 +134,9 @@ void tutti_awaited_visit(const tutti_request_t *request, tutti_awaited_fn visit)
     for (unsigned i = 0; i < request->awaited.count && !request->failure; i++)
         visit(request->team->members[request->awaited.list[i].rank].proc, request->since);
     awaited_visit_messages(request, visit, request->since);
+    uint32_t ranks[TUTTI_MAX_AWAITED];
+    if (request->state == TUTTI_REQUEST_TRANSFER && awaited_in_messages(request, ranks))
+        visit(request->team->members[*ranks].proc, request->since);
     for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++)
         awaited_visit_messages(tutti_hierarchy_part(request, which), visit, request->since);
 }

@@ -2,12 +2,10 @@
  * lost for want of memory is sent again by a later tick. */
 #include "core/fault/control.h"
 
-#include "core/coll/hierarchy.h"
 #include "core/coll/sequence.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
-#include "core/wireup/tags.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -38,11 +36,10 @@ typedef struct {
     control_kind_t kind;
     uint32_t       rank; /* Of the member that is asked. */
     uint64_t       from, team;
-    uint64_t       subject; /* A call's number, a tag or a set-up's key. */
-    uint64_t       mask;
-    uint64_t       sequence; /* Of the call, or 0. */
-    tutti_loss_t   loss;     /* The team's, if it has lost a member. */
-    tutti_notice_t notice;   /* The team's, if the sender has one. */
+    uint64_t       subject; /* A set-up's key. */
+    tutti_header_t call;    /* That is asked about or recalled. */
+    tutti_loss_t   loss;    /* The team's, if it has lost a member. */
+    tutti_notice_t notice;  /* The team's, if the sender has one. */
     union {
         tutti_report_t            report;
         tutti_keepalive_address_t address;
@@ -57,7 +54,7 @@ typedef struct control_message {
 } control_message_t;
 
 typedef struct tutti_control {
-    control_message_t inboxes[TUTTI_MAX_TLS];
+    control_message_t inbox;
     struct {
         uint64_t         team, done;
         tutti_recorder_t recorder;
@@ -69,29 +66,20 @@ typedef struct tutti_control {
     unsigned n_unsent;
 } tutti_control_t;
 
-static bool control_listens(const tutti_transport_t *transport)
+static void control_listen(ucc_context_h context)
 {
-    return !transport->reason && transport->tl->send;
-}
-
-static void control_listen(tutti_transport_t *transport, control_message_t *inbox)
-{
-    inbox->message = (tutti_message_t){.status = UCC_INPROGRESS,
-                                       .buffer = &inbox->packet,
-                                       .bytes  = sizeof(inbox->packet),
-                                       .tag    = TUTTI_TAG_CONTROL,
-                                       .mask   = UINT64_MAX};
-    transport->tl->recv(transport->state, &inbox->message);
+    control_message_t *inbox = &context->control->inbox;
+    inbox->message           = (tutti_message_t){.buffer          = &inbox->packet,
+                                                 .bytes           = sizeof(inbox->packet),
+                                                 .header.key.kind = TUTTI_KEY_CONTROL};
+    tutti_message_recv(context, NULL, &inbox->message);
 }
 
 ucc_status_t tutti_control_open(ucc_context_h context)
 {
     if (!(context->control = calloc(1, sizeof(tutti_control_t))))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's control plane");
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        if (control_listens(&context->transports[i]))
-            control_listen(&context->transports[i], &context->control->inboxes[i]);
-    }
+    control_listen(context);
     return UCC_OK;
 }
 
@@ -126,13 +114,13 @@ static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control
         return;
     letter->packet      = packet;
     letter->packet.from = to->context->id;
-    letter->message     = (tutti_message_t){.buffer = &letter->packet,
-                                            .bytes  = sizeof(packet),
-                                            .tag    = TUTTI_TAG_CONTROL,
-                                            .detour = to->context->local_death};
+    letter->message     = (tutti_message_t){.buffer          = &letter->packet,
+                                            .bytes           = sizeof(packet),
+                                            .header.key.kind = TUTTI_KEY_CONTROL,
+                                            .detour          = to->context->local_death};
     SLIST_INSERT_HEAD(&control->unsent, letter, entry);
     control->n_unsent++;
-    tutti_message_send(transport, to, &letter->message);
+    tutti_message_send(tutti_context_path(transport, to), to, &letter->message);
 }
 
 void tutti_control_ask(const tutti_request_t *request, uint32_t rank)
@@ -142,8 +130,7 @@ void tutti_control_ask(const tutti_request_t *request, uint32_t rank)
                  (control_packet_t){.kind     = CONTROL_ASK,
                                     .rank     = rank,
                                     .team     = team->id,
-                                    .subject  = request->call.seq,
-                                    .sequence = request->tagged ? request->sequence->id : 0});
+                                    .call.key = tutti_request_key(request)});
 }
 
 void tutti_control_ask_setup(ucc_team_h team, tutti_proc_t *to)
@@ -181,10 +168,9 @@ static void control_say_given_up(tutti_transport_t *transport, tutti_proc_t *to)
     to->released = true;
 }
 
-void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, uint64_t tag, uint64_t mask)
+void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, const tutti_header_t *header)
 {
-    control_send(team->service, to,
-                 (control_packet_t){.kind = CONTROL_RECALL, .subject = tag, .mask = mask});
+    control_send(team->service, to, (control_packet_t){.kind = CONTROL_RECALL, .call = *header});
 }
 
 static void control_spread(ucc_team_h team, control_packet_t packet)
@@ -231,14 +217,7 @@ void tutti_control_goodbye(ucc_context_h context)
     for (const double end = tutti_now() + CONTROL_GOODBYE_SECONDS;
          control->n_unsent && !SLIST_EMPTY(&context->remote) && tutti_now() < end; sched_yield()) {
         tutti_context_poll(context, UINT32_MAX);
-        /* A peer that leaves too may be waiting for us to take its own goodbye. */
-        tutti_context_discard(context, TUTTI_TAG_CONTROL, UINT64_MAX);
         control_reap(control, false);
-    }
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        const tutti_transport_t *transport = &context->transports[i];
-        if (control->inboxes[i].message.status == UCC_INPROGRESS)
-            transport->tl->cancel(transport->state, &control->inboxes[i].message);
     }
 }
 
@@ -271,26 +250,36 @@ static void control_answer_departed(const tutti_control_t *control, control_pack
             continue;
         packet->notice = control->departures[i].notice;
         packet->loss   = control->departures[i].loss;
-        if (packet->sequence)
+        if (packet->call.key.kind != TUTTI_KEY_ORDERED)
             return;
         packet->report.record =
-            tutti_recorder_read(&control->departures[i].recorder, packet->subject);
+            tutti_recorder_read(&control->departures[i].recorder, packet->call.key.seq);
         packet->report.done = control->departures[i].done;
     }
 }
 
 static void control_answer(ucc_team_h team, control_packet_t *packet)
 {
-    packet->report =
-        packet->sequence
-            ? tutti_sequence_report(team, packet->sequence, packet->subject)
-            : (tutti_report_t){.record = tutti_recorder_read(team->recorder, packet->subject),
-                               .done   = team->pulse->done,
-                               .count  = tutti_hierarchy_count(team, packet->subject)};
-    const tutti_request_t *running = packet->sequence ? tutti_sequence_first(team, packet->sequence)
-                                                      : TAILQ_FIRST(&team->ordered);
+    const tutti_key_t      *key  = &packet->call.key;
+    const tutti_request_t  *open = tutti_request_find(team, key);
+    const tutti_sequence_t *sequence =
+        key->kind == TUTTI_KEY_TAGGED ? tutti_sequence_find(team, key) : NULL;
+    const tutti_request_t *running = sequence ? TAILQ_FIRST(&sequence->open) : NULL;
+
+    packet->report = (tutti_report_t){0};
+    if (key->kind == TUTTI_KEY_ORDERED) {
+        packet->report.record = tutti_recorder_read(team->recorder, key->seq);
+        packet->report.done   = team->pulse->done;
+        running               = TAILQ_FIRST(&team->ordered);
+    } else if (sequence) {
+        packet->report.record = tutti_sequence_recall(sequence, key->seq);
+        packet->report.done   = tutti_sequence_done(sequence);
+    }
+    if (open)
+        packet->report.record =
+            tutti_request_record(open, open->failure ? open->failure : UCC_INPROGRESS);
     if (running)
-        packet->report.straggler = tutti_awaited_worst(running);
+        packet->report.straggler = tutti_awaited_worst(open ? open : running);
     packet->notice = team->own_notice;
     packet->loss   = team->loss;
 }
@@ -330,9 +319,7 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
         break;
     case CONTROL_ANSWER:
         if (team && packet.rank < team->size)
-            tutti_watchdog_answer(packet.sequence ? tutti_sequence_first(team, packet.sequence)
-                                                  : TAILQ_FIRST(&team->ordered),
-                                  packet.rank, packet.subject, &packet.report);
+            tutti_watchdog_answer(team, packet.rank, &packet.call.key, &packet.report);
         break;
     case CONTROL_ASK_SETUP:
         control_answer_setup(transport, from, packet.subject);
@@ -345,7 +332,7 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
             tutti_keepalives_connect(&context->keepalives, from, &packet.address);
         break;
     case CONTROL_RECALL:
-        tutti_context_discard(context, packet.subject, packet.mask);
+        tutti_messages_drop(context, &packet.call);
         break;
     case CONTROL_NEWS:
         if (packet.subject) /* A team that is being made may have no id yet. */
@@ -365,17 +352,10 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
 
 void tutti_control_poll(ucc_context_h context)
 {
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        control_message_t *inbox = &context->control->inboxes[i];
-        while (control_listens(&context->transports[i]) &&
-               inbox->message.status != UCC_INPROGRESS) {
-            const bool arrived = inbox->message.status == UCC_OK;
-            if (arrived && inbox->message.got_bytes == sizeof(inbox->packet))
-                control_serve(context, &context->transports[i], inbox->packet);
-            control_listen(&context->transports[i], inbox);
-            if (!arrived)
-                break;
-        }
+    const control_message_t *inbox = &context->control->inbox;
+    for (; inbox->message.status != UCC_INPROGRESS; control_listen(context)) {
+        if (inbox->message.status == UCC_OK && inbox->message.got_bytes == sizeof(inbox->packet))
+            control_serve(context, inbox->message.core.transport, inbox->packet);
     }
     control_reap(context->control, false);
 }

@@ -7,9 +7,9 @@
 
 /* What a member knows of one of its calls. */
 typedef struct tutti_report {
-    tutti_record_t    record;
-    uint64_t          done;      /* Its last call that has ended; UINT64_MAX if it has forgotten. */
-    uint64_t          count;     /* See tutti_hierarchy_count. */
+    tutti_record_t record;
+    uint64_t       done; /* Its last call that has ended; UINT64_MAX if it has forgotten. */
+
     tutti_straggler_t straggler; /* Behind the call that it is in. */
     bool              left;      /* It has destroyed the team. */
 } tutti_report_t;
@@ -45,8 +45,8 @@ void tutti_control_invite(ucc_team_h team, tutti_proc_t *to,
  * Returns false, and sends nothing, if an earlier message to it has yet to leave. */
 bool tutti_control_ping(tutti_transport_t *transport, tutti_proc_t *to, double waited);
 
-/* Asks a member to drop the messages that fit. */
-void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, uint64_t tag, uint64_t mask);
+/* Asks a member to drop the messages of the call that has this header. */
+void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, const tutti_header_t *header);
 
 /* Tells log2(size) members on either side of the team's loss. Each passes it on, so all hear. */
 void tutti_control_spread_loss(ucc_team_h team);

@@ -24,8 +24,10 @@ static void jam_divert(tutti_proc_t *proc)
 {
     for (unsigned i = 0; i < proc->context->n_transports; i++) {
         const tutti_transport_t *transport = &proc->context->transports[i];
-        if (proc->views[i].entry && transport->tl->peer_divert)
-            transport->tl->peer_divert(transport->state, &proc->views[i].peer);
+        if (!proc->views[i].entry || !transport->tl->peer_divert)
+            continue;
+        tutti_messages_abandon(proc, transport);
+        transport->tl->peer_divert(transport->state, &proc->views[i].peer);
     }
 }
 

@@ -210,7 +210,7 @@ bool tutti_outage_verify(tutti_proc_t *proc)
 
 void tutti_outage_depart(ucc_team_h team)
 {
-    if (team->one_machine || (team->status == UCC_OK && !team->untidy && !team->notice->by))
+    if (team->one_machine || (team->status == UCC_OK && !team->history && !team->notice->by))
         return;
     for (uint32_t rank = 0; rank < team->size; rank++) {
         if (team->members[rank].proc)

@@ -7,6 +7,7 @@
 
 #include "core/coll/hierarchy.h"
 #include "core/coll/run.h"
+#include "core/coll/transfer.h"
 #include "core/team/setup.h"
 
 #include <math.h>
@@ -19,19 +20,39 @@
 /* For messages from a peer that has moved on and no longer remembers the call. */
 #define WATCHDOG_PATIENCE_SECONDS 5.0
 
+/* A team's calls that ask their peers in one tick. Thousands may be waiting for one late rank. */
+#define WATCHDOG_MOST_ASKING 32
+
 static bool watchdog_differs(const tutti_request_t *request, const tutti_record_t *record)
 {
-    return record->seq == request->call.seq &&
-           (record->signature.bytes != request->signature.bytes ||
+    return record->seq == request->call.seq && record->signature.valid &&
+           (record->history != request->history ||
+            record->signature.bytes != request->signature.bytes ||
             record->signature.what != request->signature.what);
+}
+
+static ucc_status_t watchdog_say_history(const tutti_request_t *request, uint32_t rank)
+{
+    ucc_team_h team = request->team;
+    if (tutti_detector_explain(team) != UCC_OK) /* An abort or a death ends calls unevenly. */
+        return UCC_ERR_IO_ERROR;
+    tutti_fail(
+        UCC_ERR_INVALID_PARAM,
+        "%s fails on rank %u, since its history of failed calls%s differs from that of rank %u "
+        "(host %s, pid %d): one of them may be retrying a call that the other has finished",
+        tutti_coll_name(request->call.type), team->rank, request->tagged ? " with this tag" : "",
+        rank, tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid);
+    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
+    return UCC_ERR_INVALID_PARAM;
 }
 
 static ucc_status_t watchdog_say_mismatch(const tutti_request_t *request, uint32_t rank,
                                           const tutti_record_t *record)
 {
-    request         = tutti_request_whole(request, &rank);
     ucc_team_h team = request->team;
     char       ours[TUTTI_CALL_TEXT], theirs[TUTTI_CALL_TEXT];
+    if (record->history != request->history)
+        return watchdog_say_history(request, rank);
     tutti_fail(
         UCC_ERR_INVALID_PARAM,
         "ranks disagree on call %lu%s: rank %u called %s; rank %u (host %s, pid %d) called %s",
@@ -45,7 +66,7 @@ static ucc_status_t watchdog_say_mismatch(const tutti_request_t *request, uint32
 /* The error if a loss lies behind `status`. A peer may have seen it first, so we look for one. */
 static ucc_status_t watchdog_behind(const tutti_request_t *request, ucc_status_t status)
 {
-    const tutti_notice_t *notice = request->whole ? NULL : tutti_abort_notice(request->team);
+    const tutti_notice_t *notice = tutti_abort_notice(request->team);
     if (notice && !request->tagged && request->call.seq > notice->done)
         return tutti_abort_report(request->team);
     if (status != UCC_ERR_IO_ERROR)
@@ -55,53 +76,45 @@ static ucc_status_t watchdog_behind(const tutti_request_t *request, ucc_status_t
 }
 
 /* `culprit` is as in a record. */
-static ucc_status_t watchdog_blame(const tutti_request_t *request, uint32_t rank, uint32_t culprit,
+static ucc_status_t watchdog_blame(tutti_request_t *request, uint32_t rank, uint32_t culprit,
                                    ucc_status_t status, const char *deed, const char *detail)
 {
-    const tutti_request_t *whole = tutti_request_whole(request, &rank);
-    ucc_team_h             team  = whole->team;
+    ucc_team_h team = request->team;
 
-    if (watchdog_behind(whole, status) != UCC_OK)
+    if (watchdog_behind(request, status) != UCC_OK)
         return UCC_ERR_IO_ERROR;
     if (culprit && culprit <= team->size)
         rank = culprit - 1;
-    if (!request->tagged) {
-        tutti_recorder_blame(request->team->recorder, request->call.seq, rank);
-        tutti_recorder_blame(team->recorder, whole->call.seq, rank);
-    }
+    request->culprit = rank + 1;
     tutti_fail(status, "%s fails on rank %u, since rank %u (host %s, pid %d) %s%s",
-               tutti_coll_name(whole->call.type), team->rank, rank,
+               tutti_coll_name(request->call.type), team->rank, rank,
                tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid, deed,
                detail);
-    tutti_recorder_log(team->recorder, team->rank, whole->tagged ? 0 : whole->call.seq);
+    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
     return status;
 }
 
 /* The error that a peer's report spells for a call, or UCC_OK. */
-static ucc_status_t watchdog_judge(const tutti_request_t *request, uint32_t rank,
+static ucc_status_t watchdog_judge(tutti_request_t *request, uint32_t rank,
                                    const tutti_report_t *report)
 {
     const tutti_record_t *record = &report->record;
     const uint64_t        seq    = request->call.seq;
 
-    if (record->seq == seq && record->status < 0 && !watchdog_differs(request, record))
-        return watchdog_blame(request, rank, record->culprit, (ucc_status_t)record->status,
-                              "has failed it: ", ucc_status_string((ucc_status_t)record->status));
     if (watchdog_differs(request, record))
         return watchdog_say_mismatch(request, rank, record);
-    if (record->seq && record->seq >= seq)
-        return UCC_OK;
-    /* Record 0 may also be one that is being overwritten, by a rank that is far ahead. */
-    if (report->done >= seq && (record->seq || report->done < seq + TUTTI_RECORDS - 1))
+    if (record->seq == seq && !record->signature.valid)
         return watchdog_blame(request, rank, 0, UCC_ERR_INVALID_PARAM, "has refused its arguments",
                               "");
-    if (report->left && report->done < seq)
+    if (record->seq == seq && record->status < 0)
+        return watchdog_blame(request, rank, record->culprit, (ucc_status_t)record->status,
+                              "has failed it: ", ucc_status_string((ucc_status_t)record->status));
+    if (record->seq != seq && report->left && report->done < seq)
         return watchdog_blame(request, rank, 0, UCC_ERR_IO_ERROR, "has destroyed the team", "");
     return UCC_OK;
 }
 
-static ucc_status_t watchdog_judge_forgotten(const tutti_request_t *request, uint32_t rank,
-                                             double now)
+static ucc_status_t watchdog_judge_forgotten(tutti_request_t *request, uint32_t rank, double now)
 {
     if (request->since == 0 || now < request->since + WATCHDOG_PATIENCE_SECONDS)
         return UCC_OK;
@@ -109,17 +122,19 @@ static ucc_status_t watchdog_judge_forgotten(const tutti_request_t *request, uin
                           "");
 }
 
-/* Looks at every member's recorder. A mismatch goes before the failures that follow from it. */
-static ucc_status_t watchdog_look(const tutti_request_t *request, double now)
+/* Looks at the recorders of this machine's members. A mismatch goes before the failures that follow
+ * from it. */
+static ucc_status_t watchdog_look(tutti_request_t *request, double now)
 {
-    ucc_team_h     team      = request->team;
+    ucc_team_h     team = request->team, local = tutti_team_local(team);
     const uint64_t seq       = request->call.seq;
     uint32_t       forgotten = TUTTI_NO_RANK;
-    bool           late      = false;
+    bool           late      = local != team; /* A member elsewhere may be. */
 
-    for (int pass = 0; pass < 2; pass++) {
-        for (uint32_t rank = 0; rank < team->size; rank++) {
-            const tutti_report_t report = tutti_report_read(team, rank, seq);
+    for (int pass = 0; pass < 2 && local && !request->tagged; pass++) {
+        for (uint32_t i = 0; i < local->size; i++) {
+            const tutti_report_t report = tutti_report_read(local, i, seq);
+            const uint32_t       rank   = local == team ? i : (uint32_t)local->eps[i];
             if (rank == team->rank || (!pass && !watchdog_differs(request, &report.record)))
                 continue;
             const ucc_status_t status = watchdog_judge(request, rank, &report);
@@ -134,10 +149,13 @@ static ucc_status_t watchdog_look(const tutti_request_t *request, double now)
                                               : watchdog_judge_forgotten(request, forgotten, now);
 }
 
-void tutti_watchdog_answer(tutti_request_t *request, uint32_t rank, uint64_t seq,
+void tutti_watchdog_answer(ucc_team_h team, uint32_t rank, const tutti_key_t *key,
                            const tutti_report_t *report)
 {
-    if (!request || request->state == TUTTI_REQUEST_QUEUED || request->call.seq != seq)
+    tutti_request_t *request = tutti_request_find(team, key);
+    const uint64_t   seq     = key->seq;
+    team->members[rank].left |= report->left;
+    if (!request)
         return;
     if (request->hold_until != 0 && watchdog_differs(request, &report->record)) {
         watchdog_say_mismatch(request, rank, &report->record);
@@ -150,9 +168,6 @@ void tutti_watchdog_answer(tutti_request_t *request, uint32_t rank, uint64_t seq
 
     uint32_t     ranks[TUTTI_MAX_AWAITED];
     ucc_status_t status = watchdog_judge(request, rank, report);
-    if (status == UCC_OK && !tutti_hierarchy_hear(request, report->count))
-        status = watchdog_blame(request, rank, 0, UCC_ERR_TIMED_OUT,
-                                "has counted an earlier failed call differently", "");
     for (unsigned i = tutti_awaited_ranks(request, ranks); i-- > 0 && status == UCC_OK;) {
         if (ranks[i] == rank &&
             (report->left || (report->done >= seq && report->record.seq != seq)))
@@ -162,21 +177,19 @@ void tutti_watchdog_answer(tutti_request_t *request, uint32_t rank, uint64_t seq
         tutti_request_fail(request, status);
 }
 
-ucc_status_t tutti_watchdog_mismatch(tutti_request_t *request, uint32_t rank)
+ucc_status_t tutti_watchdog_mismatch(tutti_request_t *request, uint32_t rank, uint32_t history)
 {
+    char text[TUTTI_CALL_TEXT];
+    tutti_request_whole(request, &rank);
+    request         = request->whole ? request->whole : request;
     ucc_team_h team = request->team;
-    char       text[TUTTI_CALL_TEXT];
-    if (team->pulses) { /* tutti_watchdog_explain shows both calls, unless only counts differ. */
+    if (history != request->history)
+        return watchdog_say_history(request, rank);
+    if (team->pulses && !request->tagged) {
         const tutti_report_t report = tutti_report_read(team, rank, request->call.seq);
-        if (watchdog_differs(request, &report.record))
-            return UCC_ERR_INVALID_PARAM;
-    }
-    if (request->whole) {
-        rank    = (uint32_t)team->eps[rank];
-        request = request->whole;
-        team    = request->team;
-    }
-    if (!team->pulses) {
+        if (watchdog_differs(request, &report.record)) /* Else only counts differ. */
+            return UCC_ERR_INVALID_PARAM; /* tutti_watchdog_explain shows both calls. */
+    } else {
         tutti_control_ask(request, rank);
         request->hold_until = tutti_now() + WATCHDOG_ANSWER_SECONDS;
     }
@@ -189,14 +202,13 @@ ucc_status_t tutti_watchdog_explain(tutti_request_t *request, ucc_status_t statu
     ucc_team_h   team  = request->team;
     ucc_status_t cause = UCC_OK;
 
-    if (request->fault)
+    if (request->fault || request->whole)
         return status;
     if (status == UCC_ERR_IO_ERROR && watchdog_behind(request, status) != UCC_OK)
         return status;
-    if (team->pulses && !request->tagged &&
-        (status == UCC_ERR_INVALID_PARAM || status == UCC_ERR_IO_ERROR))
+    if (status == UCC_ERR_INVALID_PARAM || status == UCC_ERR_IO_ERROR)
         cause = watchdog_look(request, 0);
-    if (cause == UCC_OK && status == UCC_ERR_IO_ERROR && !request->whole)
+    if (cause == UCC_OK && status == UCC_ERR_IO_ERROR)
         tutti_fail(status, "%s fails on rank %u, since a peer has left or cannot be reached",
                    tutti_coll_name(request->call.type), team->rank);
     return cause == UCC_OK ? status : cause;
@@ -228,26 +240,44 @@ static ucc_status_t watchdog_aborted(const tutti_request_t *request, double now)
     return UCC_OK;
 }
 
-static void watchdog_peers(tutti_request_t *request, double now)
+/* A send or a receive fails in the same way once its peer has destroyed the team. */
+static ucc_status_t watchdog_deserted(tutti_request_t *request, double now)
 {
-    ucc_team_h team   = request->team;
-    const bool shared = team->pulses && !request->tagged;
+    ucc_team_h        team     = request->team;
+    tutti_transfer_t *transfer = request->transfer;
+    if (transfer->rank == TUTTI_ANY_RANK ||
+        !(team->pulses ? tutti_report_read(team, transfer->rank, 0).left
+                       : team->members[transfer->rank].left))
+        return UCC_OK;
+    if (transfer->deserted_at == 0)
+        transfer->deserted_at = now;
+    return now < transfer->deserted_at + WATCHDOG_ANSWER_SECONDS
+               ? UCC_OK
+               : watchdog_blame(request, transfer->rank, 0, UCC_ERR_IO_ERROR,
+                                "has destroyed the team", "");
+}
+
+static void watchdog_peers(tutti_request_t *request, double now, unsigned *asking)
+{
+    ucc_team_h team     = request->team;
+    const bool transfer = tutti_request_is_transfer(request);
+    const bool shared   = team->pulses && (!request->tagged || transfer);
     uint32_t   ranks[TUTTI_MAX_AWAITED];
 
-    const tutti_request_t *local =
-        shared ? request : tutti_hierarchy_part(request, TUTTI_SUBTEAM_MACHINE);
+    tutti_request_publish(request, UCC_INPROGRESS); /* An earlier call may have had its place. */
     ucc_status_t status = watchdog_aborted(request, now);
-    if (status == UCC_OK && local && local->team->pulses)
-        status = watchdog_look(local, now);
+    if (status == UCC_OK)
+        status = transfer ? watchdog_deserted(request, now) : watchdog_look(request, now);
     if (status != UCC_OK)
         tutti_request_fail(request, status);
-    if (shared || status != UCC_OK ||
+    if (shared || status != UCC_OK || *asking >= WATCHDOG_MOST_ASKING ||
         !tutti_watchdog_time_to_ask(team, request->since, &request->ask_at, now))
         return;
+    ++*asking;
     unsigned count = tutti_awaited_ranks(request, ranks);
     for (unsigned i = 0; i < count; i++)
         tutti_detector_give_up(team, team->members[ranks[i]].proc, now);
-    if (!count) { /* A direct TL does not say whom it waits for, so we go round. */
+    if (!count && !transfer) { /* A direct TL does not say whom it waits for, so we go round. */
         ranks[count++] = (team->rank + 1 + request->asked++ % MAX(team->size - 1, 1)) % team->size;
         ranks[count++] = request->call.root;
     }
@@ -256,20 +286,23 @@ static void watchdog_peers(tutti_request_t *request, double now)
         tutti_control_ask(request, ranks[i]);
 }
 
-static void watchdog_time_out(tutti_request_t *request)
+void tutti_watchdog_time_out(tutti_request_t *request, const char *what)
 {
     char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
-    tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s has timed out after %g s, waiting for %s",
-               request->team->rank, tutti_signature_text(request->signature, call),
-               request->timeout,
-               request->state == TUTTI_REQUEST_QUEUED ? "an earlier call, its stream or its trigger"
-                                                      : tutti_awaited_text(request, ranks));
-    tutti_recorder_log(request->team->recorder, request->team->rank, request->team->seq);
+    tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s %.200s, waiting for %s", request->team->rank,
+               tutti_signature_text(request->signature, call), what,
+               request->state <= TUTTI_REQUEST_DEFERRED
+                   ? "an earlier call, its stream or its trigger"
+                   : tutti_awaited_text(request, ranks));
+    if (!request->tagged)
+        tutti_recorder_log(request->team->recorder, request->team->rank, request->team->seq);
     tutti_request_fail(request, UCC_ERR_TIMED_OUT);
 }
 
 static void watchdog_recall(const tutti_request_t *request)
 {
+    if (request->state == TUTTI_REQUEST_TRANSFER)
+        tutti_transfer_recall(request);
     if (request->run)
         tutti_run_recall(request);
     for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++) {
@@ -280,10 +313,13 @@ static void watchdog_recall(const tutti_request_t *request)
 }
 
 /* Returns whether the request has stood still since the last tick. */
-static bool watchdog_request(tutti_request_t *request, double now)
+static bool watchdog_request(tutti_request_t *request, double now, unsigned *asking)
 {
+    ucc_team_h team = request->team;
     if (!request->failure && !isinf(request->timeout) && now > request->deadline) {
-        watchdog_time_out(request);
+        char what[64];
+        snprintf(what, sizeof(what), "has timed out after %g s", request->timeout);
+        tutti_watchdog_time_out(request, what);
         return false;
     }
     if (request->state == TUTTI_REQUEST_QUEUED)
@@ -296,13 +332,17 @@ static bool watchdog_request(tutti_request_t *request, double now)
         return false;
     }
     if (!request->failure)
-        watchdog_peers(request, now);
+        watchdog_peers(request, now, asking);
     else if (tutti_watchdog_time_to_ask(request->team, request->since, &request->ask_at, now))
         watchdog_recall(request);
-    if (!request->said_late &&
-        now > request->since + request->team->context->settings->late_after) {
+    /* A receive may stay open for ever. Of calls that wait together, one warns. */
+    if (!request->said_late && now > request->since + team->context->settings->late_after &&
+        (request->call.type != TUTTI_CALL_RECV || request->transfer->awaited)) {
         char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
         request->said_late = true;
+        if (request->since < team->said_late_at)
+            return true;
+        team->said_late_at = now;
         tutti_log(TUTTI_LOG_WARN, "rank %u of %u has waited %.3g s in %s for %s, and waits on",
                   request->team->rank, request->team->size, now - request->since,
                   tutti_signature_text(request->signature, call),
@@ -313,7 +353,8 @@ static bool watchdog_request(tutti_request_t *request, double now)
 
 static bool watchdog_team(ucc_team_h team, double now)
 {
-    bool stalled = team->status == UCC_INPROGRESS;
+    bool     stalled = team->status == UCC_INPROGRESS;
+    unsigned asking  = 0;
 
     if (stalled)
         tutti_setup_watch(team, now);
@@ -321,9 +362,24 @@ static bool watchdog_team(ucc_team_h team, double now)
     for (tutti_request_t *request = tutti_request_after(team, NULL), *next; request;
          request                  = next) {
         next = tutti_request_after(team, request);
-        stalled |= watchdog_request(request, now);
+        stalled |= watchdog_request(request, now, &asking);
     }
     return stalled;
+}
+
+/* Nobody sends it again, and we cannot tell which call waits for it. */
+static void watchdog_lose_message(ucc_context_h context)
+{
+    static const char cause[] = "there was no memory for a message";
+    ucc_team_h        team;
+    context->messages.lost = false;
+    TAILQ_FOREACH (team, &context->teams, entry) {
+        if (team->status == UCC_INPROGRESS)
+            tutti_setup_fail(
+                team, tutti_fail(UCC_ERR_NO_MEMORY, "a team cannot be made, since %s", cause));
+        else if (team->status == UCC_OK && team->size > 1 && !team->inner)
+            tutti_abort_begin(team, cause);
+    }
 }
 
 void tutti_watchdog_tick(ucc_context_h context)
@@ -338,6 +394,9 @@ void tutti_watchdog_tick(ucc_context_h context)
         stalled |= watchdog_team(team, now);
     tutti_teams_reap(context);
     tutti_runs_reap(context);
+    tutti_messages_sweep(context);
+    if (context->messages.lost)
+        watchdog_lose_message(context);
     /* The rest makes system calls. While calls flow on one machine, nobody needs it. */
     if (flowing && !stalled && SLIST_EMPTY(&context->remote) && !context->losses &&
         !context->saw_tags)

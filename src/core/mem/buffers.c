@@ -151,24 +151,9 @@ bool tutti_buffer_stitched(const tutti_buffer_t *buffer)
     return false;
 }
 
-bool tutti_buffers_replace(tutti_call_t *call, tutti_span_t *spans, tutti_packing_t **packing)
+bool tutti_buffers_conflict(const tutti_call_t *a, const tutti_call_t *b)
 {
-    tutti_buffer_t *const sides[] = {&call->src, &call->dst};
-    size_t                longest = 0;
-
-    if (*packing)
-        tutti_packing_free(*packing);
-    *packing = NULL;
-    /* The result is thrown away, so all blocks may lie on each other. */
-    for (unsigned side = 0; side < 2; side++) {
-        tutti_buffer_t *buffer = sides[side];
-        longest                = MAX(longest, buffer->block_bytes * buffer->blocks);
-        for (uint32_t i = 0; buffer->spans && i < buffer->blocks; i++)
-            longest = MAX(longest, buffer->spans[i].bytes);
-        for (uint32_t i = 0; buffer->spans && i < buffer->blocks; i++)
-            spans[buffer->spans - spans + i].offset = 0;
-    }
-    call->src.mem_type = call->dst.mem_type = UCC_MEMORY_TYPE_HOST;
-    call->src.base = call->dst.base = tutti_packing_add(packing, (tutti_image_t){.bytes = longest});
-    return call->src.base != NULL;
+    const buffers_range_t a_writes = buffers_hull(&a->dst), b_writes = buffers_hull(&b->dst);
+    return buffers_meet(a_writes, b_writes) || buffers_meet(a_writes, buffers_hull(&b->src)) ||
+           buffers_meet(buffers_hull(&a->src), b_writes);
 }

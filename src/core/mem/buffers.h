@@ -36,8 +36,8 @@ tutti_span_t tutti_buffer_extent(const tutti_buffer_t *buffer);
 /* Refuses null and overlapping buffers, with a line, and resolves their memory types. */
 ucc_status_t tutti_buffers_check(tutti_call_t *call);
 
-/* Points the call at scratch memory of the same shape. Returns false if there is none. */
-bool tutti_buffers_replace(tutti_call_t *call, tutti_span_t *spans, tutti_packing_t **packing);
+/* Whether one call may write where the other reads or writes. */
+bool tutti_buffers_conflict(const tutti_call_t *a, const tutti_call_t *b);
 
 /* Whether a block of the buffer runs across several GPU allocations. */
 bool tutti_buffer_stitched(const tutti_buffer_t *buffer);

@@ -72,7 +72,7 @@ static ucc_status_t packing_move(const tutti_image_t *image, const tutti_buffer_
         while (block < buffer->blocks && tutti_block_at(buffer, block) == at + bytes)
             bytes += tutti_block_bytes(buffer, block++);
         const size_t offset = (uintptr_t)at - (uintptr_t)image->packed;
-        if (!bytes || !image->user || offset >= image->bytes)
+        if (!bytes || offset >= image->bytes)
             continue;
         status = pack ? tutti_datatype_pack(image->datatype, image->user, image->count, offset, at,
                                             bytes)

@@ -9,7 +9,7 @@
 typedef struct tutti_image {
     char          *packed;
     size_t         bytes;
-    void          *user; /* NULL where the image stands in for a buffer that was bad. */
+    void          *user;
     size_t         count;
     ucc_datatype_t datatype;
 } tutti_image_t;

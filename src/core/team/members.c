@@ -2,7 +2,6 @@
 #include "core/fault/watchdog.h"
 #include "core/open_mpi.h"
 #include "core/team/setup.h"
-#include "core/wireup/tags.h"
 #include "utils/hash.h"
 
 #include <stdlib.h>
@@ -28,10 +27,10 @@ static ucc_status_t members_count(const ucc_team_params_t *params, uint64_t *siz
                               "a team's team_size, oob and ep_map give both %lu and %lu members",
                               sizes[i], *size);
     }
-    if (!*size || *size > TUTTI_CHANNELS / 4)
+    if (!*size || *size > TUTTI_MAX_RANKS)
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "a team needs team_size, oob or ep_map, with 1 to %u members, not %lu",
-                          TUTTI_CHANNELS / 4, *size);
+                          TUTTI_MAX_RANKS, *size);
     return MEMBERS_HAS(params, OOB) ? tutti_oob_check(&params->oob) : UCC_OK;
 }
 
@@ -265,7 +264,7 @@ static int members_compare(const void *a, const void *b)
         return left->included ? -1 : 1;
     if (left->value != right->value)
         return left->value < right->value ? -1 : 1;
-    return (int)left->channel - (int)right->channel;
+    return (int)left->number - (int)right->number;
 }
 
 /* The ranks that take part are ordered by their endpoints, and then as in the parent. */
@@ -275,17 +274,17 @@ void tutti_members_split(ucc_team_h team)
     const uint32_t        parents = team->size, old_rank = team->rank;
 
     for (uint32_t rank = 0; rank < parents; rank++)
-        records[rank].channel = rank;
+        records[rank].number = rank;
     qsort(records, parents, sizeof(*records), members_compare);
     team->size = team->rank = 0;
     for (; team->setup->mine.included && team->size < parents && records[team->size].included;
          team->size++) {
         tutti_setup_record_t *record = &records[team->size];
-        if (record->channel == old_rank)
+        if (record->number == old_rank)
             team->rank = team->size;
         if (record->value != team->size)
             team->ep_range = UCC_COLLECTIVE_EP_RANGE_NONCONTIG;
-        record->value = team->members[record->channel].proc->id;
+        record->value = team->members[record->number].proc->id;
     }
     for (uint32_t rank = 0; rank < team->size; rank++)
         team->members[rank].proc = tutti_proc_find(team->context, records[rank].value);

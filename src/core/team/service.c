@@ -2,42 +2,16 @@
 #include "core/team/service.h"
 
 #include "core/team/team.h"
-#include "core/wireup/tags.h"
 #include "utils/hash.h"
 #include "utils/log.h"
 
 #include <string.h>
 
-static bool message_address(tutti_transport_t *transport, tutti_proc_t *proc,
-                            tutti_message_t *message)
-{
-    message->peer   = &proc->views[tutti_transport_index(proc->context, transport)].peer;
-    message->status = proc->released ? UCC_ERR_IO_ERROR : UCC_INPROGRESS;
-    return !proc->released;
-}
-
-void tutti_message_send(tutti_transport_t *transport, tutti_proc_t *to, tutti_message_t *message)
-{
-    if (message_address(transport, to, message))
-        transport->tl->send(transport->state, message);
-}
-
-void tutti_message_recv(tutti_transport_t *transport, tutti_proc_t *from, tutti_message_t *message)
-{
-    /* What a peer sent before it left in good order is still there to be received. */
-    if (message_address(transport, from, message) || from->fate == TUTTI_PROC_GONE) {
-        message->status = UCC_INPROGRESS;
-        transport->tl->recv(transport->state, message);
-    }
-}
-
-static tutti_message_t exchange_message(uint64_t key, const tutti_proc_t *sender, char *buffer,
+static tutti_message_t exchange_message(tutti_key_t key, const tutti_proc_t *sender, char *buffer,
                                         size_t bytes)
 {
-    return (tutti_message_t){.buffer = buffer,
-                             .bytes  = bytes,
-                             .tag    = TUTTI_TAG_SETUP | tutti_hash(key, sender->id) >> 3,
-                             .mask   = UINT64_MAX};
+    key.set = sender->id;
+    return (tutti_message_t){.buffer = buffer, .bytes = bytes, .header.key = key};
 }
 
 static void exchange_reverse(char *begin, char *end)
@@ -49,11 +23,12 @@ static void exchange_reverse(char *begin, char *end)
     }
 }
 
-ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uint64_t key,
-                                const void *mine, void *all, size_t bytes)
+ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uint64_t attempt,
+                                uint16_t step, const void *mine, void *all, size_t bytes)
 {
-    const uint64_t rank = team->rank, size = team->size;
-    char          *blocks = all; /* Block i is that of rank + i until the end. */
+    const tutti_key_t key  = {.kind = TUTTI_KEY_SETUP, .seq = attempt, .part = step};
+    const uint64_t    rank = team->rank, size = team->size;
+    char             *blocks = all; /* Block i is that of rank + i until the end. */
 
     if (!exchange->distance)
         memmove(blocks, mine, bytes);
@@ -73,7 +48,8 @@ ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uin
         exchange->recv        = exchange_message(key, from, blocks + have * bytes, length);
         exchange->send        = exchange_message(key, team->context->self, blocks, length);
         exchange->recv.detour = exchange->send.detour = exchange->detour;
-        tutti_message_recv(team->service, from, &exchange->recv);
+        exchange->recv.core.transport                 = team->service;
+        tutti_message_recv(team->context, from, &exchange->recv);
         tutti_message_send(team->service, to, &exchange->send);
         exchange->exposed |= !exchange->send.detour && team->service->tl->check;
     }
@@ -84,12 +60,10 @@ ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uin
     return UCC_OK;
 }
 
-bool tutti_exchange_cancel(tutti_exchange_t *exchange, const tutti_transport_t *service)
+bool tutti_exchange_cancel(tutti_exchange_t *exchange, ucc_context_h context)
 {
-    if (exchange->recv.status == UCC_INPROGRESS)
-        service->tl->cancel(service->state, &exchange->recv);
-    if (exchange->send.status == UCC_INPROGRESS)
-        service->tl->cancel(service->state, &exchange->send);
+    tutti_message_cancel(context, &exchange->recv);
+    tutti_message_cancel(context, &exchange->send);
     return exchange->recv.status != UCC_INPROGRESS && exchange->send.status != UCC_INPROGRESS;
 }
 
@@ -105,21 +79,23 @@ tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params, uint32_t ran
     return &params->team->members[rank].proc->views[index].peer;
 }
 
-static void service_tag(const tutti_tl_team_params_t *params, uint32_t channel, uint16_t key,
-                        tutti_message_t *message)
+static void service_address(const tutti_tl_team_params_t *params, uint32_t number, uint32_t source,
+                            uint16_t key, tutti_message_t *message)
 {
-    const uint64_t tl    = service_caller(params)->transport->name_hash >> 44;
-    message->tag         = TUTTI_TAG_SERVICE | TUTTI_TAG_CHANNEL(channel) | tl << 16 | key;
-    message->mask        = UINT64_MAX;
-    message->detour      = params->team->detour;
-    params->team->untidy = true;
+    message->header.key = (tutti_key_t){.kind   = TUTTI_KEY_SERVICE,
+                                        .team   = number,
+                                        .source = source,
+                                        .set    = service_caller(params)->transport->name_hash,
+                                        .tag    = key};
+    message->core       = (struct tutti_message_core){.transport = params->team->service};
+    message->detour     = params->team->detour;
 }
 
 void tutti_service_send(const tutti_tl_team_params_t *params, uint32_t rank, uint16_t key,
                         tutti_message_t *message)
 {
     ucc_team_h team = params->team;
-    service_tag(params, team->members[rank].channel + team->rank, key, message);
+    service_address(params, team->members[rank].number, team->rank, key, message);
     tutti_message_send(team->service, team->members[rank].proc, message);
 }
 
@@ -127,15 +103,13 @@ void tutti_service_recv(const tutti_tl_team_params_t *params, uint32_t rank, uin
                         tutti_message_t *message)
 {
     ucc_team_h team = params->team;
-    service_tag(params, team->channel + rank, key, message);
-    tutti_message_recv(team->service, team->members[rank].proc, message);
+    service_address(params, team->number, rank, key, message);
+    tutti_message_recv(team->context, team->members[rank].proc, message);
 }
 
 void tutti_service_cancel(const tutti_tl_team_params_t *params, tutti_message_t *message)
 {
-    const tutti_transport_t *service = params->team->service;
-    if (message->status == UCC_INPROGRESS)
-        service->tl->cancel(service->state, message);
+    tutti_message_cancel(params->team->context, message);
 }
 
 /* TLs are tested one after another, so they can share the team's exchange. */
@@ -143,7 +117,7 @@ ucc_status_t tutti_service_allgather(const tutti_tl_team_params_t *params, const
                                      void *all, size_t bytes)
 {
     ucc_team_h team = params->team;
-    return tutti_exchange_run(&team->exchange, team, team->id, mine, all, bytes);
+    return tutti_exchange_run(&team->exchange, team, team->id, 0, mine, all, bytes);
 }
 
 static uint64_t service_fd_key(const tutti_tl_team_params_t *params, uint64_t key)

@@ -5,7 +5,7 @@
 #include "core/context.h"
 
 /* An allgather in ceil(log2 N) rounds (Bruck's). It needs nothing that the members have agreed but
- * `key`, so it works while a team is being made. */
+ * `key` and `step`, so it works while a team is being made. */
 typedef struct tutti_exchange {
     uint64_t        distance; /* Of the round under way; 0 when idle. */
     bool            detour;
@@ -15,13 +15,9 @@ typedef struct tutti_exchange {
 
 /* Repeat it while it answers UCC_INPROGRESS. `all` holds `bytes` for each member of `team`. */
 ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uint64_t key,
-                                const void *mine, void *all, size_t bytes);
+                                uint16_t step, const void *mine, void *all, size_t bytes);
 
 /* Returns whether its messages have ended. */
-bool tutti_exchange_cancel(tutti_exchange_t *exchange, const tutti_transport_t *service);
-
-/* Starts a message to or from a peer. One to a lost peer fails at once. */
-void tutti_message_send(tutti_transport_t *transport, tutti_proc_t *to, tutti_message_t *message);
-void tutti_message_recv(tutti_transport_t *transport, tutti_proc_t *from, tutti_message_t *message);
+bool tutti_exchange_cancel(tutti_exchange_t *exchange, ucc_context_h context);
 
 #endif

@@ -9,7 +9,6 @@
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
 #include "core/wireup/descriptors.h"
-#include "core/wireup/tags.h"
 #include "utils/hash.h"
 #include "utils/log.h"
 
@@ -18,6 +17,9 @@
 #include <unistd.h>
 
 #define SETUP_ALIGN 128
+/* A team's segment starts with its notice and the count of its sleepers, which are seldom written.
+ */
+#define SETUP_PULSES_AT roundup(sizeof(tutti_notice_t) + sizeof(uint32_t), SETUP_ALIGN)
 /* A dying process loses its memory before its sockets. The watchdog gets this long to name it. */
 #define SETUP_DYING_SECONDS 0.3
 
@@ -43,7 +45,7 @@ void tutti_setup_free(ucc_team_h team)
 
 bool tutti_setup_cancel(ucc_team_h team)
 {
-    return tutti_exchange_cancel(&team->exchange, team->service);
+    return tutti_exchange_cancel(&team->exchange, team->context);
 }
 
 static ucc_status_t setup_exchange(ucc_team_h team)
@@ -54,7 +56,7 @@ static ucc_status_t setup_exchange(ucc_team_h team)
         setup->mine.detour = team->exchange.detour;
     }
     const ucc_status_t status =
-        tutti_exchange_run(&team->exchange, team, setup->attempt + setup->step, &setup->mine,
+        tutti_exchange_run(&team->exchange, team, setup->attempt, setup->step, &setup->mine,
                            setup->records, sizeof(tutti_setup_record_t));
     if (status != UCC_ERR_IO_ERROR)
         return status;
@@ -136,11 +138,10 @@ static ucc_status_t setup_compare(ucc_team_h team)
 /* Lays out the team's segment, and points the TLs into it if it is mapped. */
 static size_t setup_lay_out(ucc_team_h team)
 {
-    char  *base = team->segment.base;
-    size_t offset =
-        roundup(sizeof(tutti_notice_t) + team->size * sizeof(tutti_pulse_t), SETUP_ALIGN);
+    char  *base   = team->segment.base;
+    size_t offset = roundup(SETUP_PULSES_AT + team->size * sizeof(tutti_pulse_t), SETUP_ALIGN);
     if (base) {
-        team->pulses    = (tutti_pulse_t *)(base + sizeof(tutti_notice_t));
+        team->pulses    = (tutti_pulse_t *)(base + SETUP_PULSES_AT);
         team->recorders = (tutti_recorder_t *)(base + offset);
     }
     offset += team->size * sizeof(tutti_recorder_t);
@@ -202,7 +203,7 @@ static ucc_status_t setup_queue(ucc_team_h team)
         setup->mine.segment_ok = setup_worked(
             tutti_segment_create(&team->segment, setup->segment_bytes, &setup->segment_fd));
     } else {
-        setup->mine.channel = 1 + page;
+        setup->mine.number = 1 + page;
         setup_use_pool(team, pool, page);
     }
     return UCC_OK;
@@ -280,42 +281,12 @@ static ucc_status_t setup_sent(ucc_team_h team)
     return status;
 }
 
-static bool setup_channels_free(ucc_team_h team)
-{
-    ucc_team_h other;
-    TAILQ_FOREACH (other, &team->context->teams, entry) {
-        if (other != team && other->channel < team->channel + team->channels &&
-            team->channel < other->channel + other->channels)
-            return false;
-    }
-    return true;
-}
-
-/* Channels are handed out in a circle, so that a late message to an old team meets no new one. */
-static bool setup_take_channels(ucc_team_h team)
-{
-    ucc_context_h context = team->context;
-    for (team->channels = 1; team->channels < team->size;)
-        team->channels *= 2;
-    for (uint32_t tries = TUTTI_CHANNELS / team->channels; tries > 0; tries--) {
-        team->channel = roundup(context->next_channel, team->channels) % TUTTI_CHANNELS;
-        context->channels_wrapped |= team->channel < context->next_channel;
-        context->next_channel = team->channel + team->channels;
-        if (!context->channels_wrapped || setup_channels_free(team))
-            return true;
-    }
-    team->channels = 0;
-    tutti_fail(UCC_ERR_NO_RESOURCE, "a context's teams are at their limit of %u members in all",
-               TUTTI_CHANNELS);
-    return false;
-}
-
 static void setup_take_mail(ucc_team_h team)
 {
     tutti_setup_t        *setup  = team->setup;
     tutti_setup_record_t *mine   = &setup->mine;
     tutti_fdpass_t       *fdpass = &team->context->fdpass;
-    const uint32_t        piece  = team->rank != 0 ? setup->records[0].channel : 0;
+    const uint32_t        piece  = team->rank != 0 ? setup->records[0].number : 0;
     const bool            wants  = mine->segment_ok && team->rank != 0 && !piece;
 
     if (wants || setup_meet(team))
@@ -379,9 +350,10 @@ static ucc_status_t setup_receive(ucc_team_h team)
     setup_take_mail(team);
     setup_lay_out(team);
     mine->value  = team->setup->ep;
-    mine->failed = !setup_take_channels(team) || tutti_descriptors_check(team) != UCC_OK ||
+    mine->failed = tutti_team_take_number(team) != UCC_OK ||
+                   tutti_descriptors_check(team) != UCC_OK ||
                    tutti_hierarchy_create(team) != UCC_OK;
-    mine->channel = team->channel;
+    mine->number = team->number;
     for (unsigned i = 0; i < context->n_transports; i++) {
         const bool local = context->transports[i].tl->reach == TUTTI_REACH_MACHINE;
         if (local && !mine->mail_ok)
@@ -416,7 +388,7 @@ static ucc_status_t setup_agree(ucc_team_h team)
             return tutti_fail(UCC_ERR_NO_RESOURCE, "rank %u (host %s, pid %d) cannot join the team",
                               rank, member->proc->address->host, member->proc->address->pid);
         team->detour |= record->jammed;
-        member->channel = record->channel;
+        member->number  = record->number;
         team->eps[rank] = record->value;
         if (!record->segment_ok)
             team->pulses = NULL, team->recorders = NULL;
@@ -433,6 +405,7 @@ static ucc_status_t setup_agree(ucc_team_h team)
             "a team cannot be made, since a member lacks the means for every transport");
     if (team->pulses) {
         team->notice   = (tutti_notice_t *)team->segment.base;
+        team->sleepers = (uint32_t *)(team->notice + 1);
         team->pulse    = &team->pulses[team->rank];
         team->recorder = &team->recorders[team->rank];
     } else if (team->size > 1) { /* The exchanges have connected us to these two. */
@@ -470,6 +443,7 @@ static ucc_status_t setup_test(ucc_team_h team)
         }
     }
     tutti_select_build(team);
+    tutti_hierarchy_share_recorder(team);
     return UCC_OK;
 }
 

@@ -2,12 +2,15 @@
 #include "core/team/team.h"
 
 #include "core/coll/hierarchy.h"
-#include "core/coll/run.h"
+#include "core/coll/schedule.h"
 #include "core/coll/sequence.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
+#include "core/hooks.h"
 #include "core/team/setup.h"
+#include "utils/hash.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 static void team_free_tables(ucc_team_h team)
@@ -17,8 +20,7 @@ static void team_free_tables(ucc_team_h team)
     free(team->label);
     free(team->tls);
     free(team->route_table);
-    free(team->failed);
-    tutti_sequence_free(team);
+    tutti_sequences_free(team);
 }
 
 ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size)
@@ -42,13 +44,61 @@ ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size)
     team->dead_rank         = TUTTI_NO_RANK;
     team->next_write        = team;
     team->pulse             = &team->own_pulse;
+    team->sleepers          = &team->own_sleepers;
     team->recorder          = &team->own_recorder;
     team->notice            = &team->own_notice;
     team->outstanding_colls = UINT64_MAX;
     TAILQ_INIT(&team->ordered);
     TAILQ_INIT(&team->tagged);
+    TAILQ_INIT(&team->ready);
     TAILQ_INSERT_TAIL(&context->teams, team, entry);
     return team;
+}
+
+void tutti_team_ring_members(ucc_team_h team)
+{
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        tutti_doorbell_ring(team->members[rank].proc);
+}
+
+ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number)
+{
+    uint64_t *const *found = tfind(&number, &context->numbered_teams, tutti_compare_ids);
+    return found ? TUTTI_OWNER(*found, struct ucc_team, number) : NULL;
+}
+
+/* Numbers come round again only after 2^32 teams, so a late message meets no new team. */
+ucc_status_t tutti_team_take_number(ucc_team_h team)
+{
+    ucc_context_h context = team->context;
+    do
+        team->number = ++context->last_number;
+    while (!team->number || tutti_team_numbered(context, team->number));
+    if (tsearch(&team->number, &context->numbered_teams, tutti_compare_ids))
+        return UCC_OK;
+    team->number = 0;
+    return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team of %u", team->size);
+}
+
+bool tutti_hook_message_wanted(ucc_context_h context, const tutti_key_t *key)
+{
+    if (key->kind == TUTTI_KEY_SETUP)
+        return !tutti_setup_failure(context->self, key->seq);
+    ucc_team_h team = key->team ? tutti_team_numbered(context, key->team) : NULL;
+    if (team && key->kind == TUTTI_KEY_TAGGED) {
+        const tutti_sequence_t *sequence = tutti_sequence_find(team, key);
+        return !sequence || key->seq > tutti_sequence_done(sequence);
+    }
+    if (team && key->kind == TUTTI_KEY_ORDERED)
+        return key->seq > team->pulse->ended;
+    return team || key->kind == TUTTI_KEY_CONTROL;
+}
+
+/* Nobody would send it again, so what waits for it must not wait on. */
+void tutti_message_lost(ucc_context_h context, const tutti_header_t *header)
+{
+    if (header->key.kind != TUTTI_KEY_CONTROL)
+        context->messages.lost = true;
 }
 
 /* Returns whether every TL, and the set-up's messages, have let go of the team. */
@@ -96,8 +146,7 @@ static void team_reap(ucc_team_h team)
 {
     if (!team_release(team, false))
         return;
-    if (team->untidy)
-        tutti_runs_sweep(team);
+
     TAILQ_REMOVE(&team->context->retiring, team, entry);
     team_strip(team);
 }
@@ -108,6 +157,10 @@ static void team_leave(ucc_team_h team)
     if (team->busy)
         TAILQ_REMOVE(&context->busy, team, busy_entry);
     team->busy = false;
+    tutti_team_sleep_on(team, false);
+    if (team->number)
+        tdelete(&team->number, &context->numbered_teams, tutti_compare_ids);
+    context->messages.stale = true;
     if (!team->pulses && team->id)
         tutti_control_depart(team);
     tutti_outage_depart(team);
@@ -116,20 +169,18 @@ static void team_leave(ucc_team_h team)
     TAILQ_INSERT_TAIL(&context->retiring, team, entry);
 }
 
-static void team_retire_alone(ucc_team_h team)
-{
-    team->destroyed = true;
-    team_leave(team);
-    team_reap(team);
-}
-
 void tutti_team_retire(ucc_team_h team)
 {
+    team->destroyed = true;
+    team_leave(team); /* First, since its recorder may lie in a subteam. */
     for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
-        if (team->subteams[i])
-            team_retire_alone(team->subteams[i]);
+        if (!team->subteams[i])
+            continue;
+        team->subteams[i]->destroyed = true;
+        team_leave(team->subteams[i]);
+        team_reap(team->subteams[i]);
     }
-    team_retire_alone(team);
+    team_reap(team);
 }
 
 void tutti_teams_reap(ucc_context_h context)
@@ -171,7 +222,7 @@ void tutti_teams_end(ucc_context_h context)
 {
     ucc_team_h team;
     TAILQ_FOREACH (team, &context->teams, entry)
-        tutti_requests_abandon(team);
+        tutti_schedule_abandon(team);
     while ((team = TAILQ_FIRST(&context->teams))) {
         for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
             if (team->subteams[i]) /* No caller holds it. */

@@ -8,23 +8,27 @@
 #include "core/team/label.h"
 #include "core/team/service.h"
 
-#define TUTTI_NO_RANK UINT32_MAX
+#define TUTTI_NO_RANK   UINT32_MAX
+#define TUTTI_MAX_RANKS (1U << 20)
 
 /* A TL's direct side within one team. */
 typedef struct tutti_team_tl {
     const tutti_tl_t      *tl; /* NULL where the team does without it. */
     void                  *state;
     tutti_transport_t     *transport;
-    uint32_t               polls; /* The transports that its calls need polled. */
+    uint32_t               polls;   /* The transports that its calls need polled. */
+    unsigned               running; /* Its calls that are under way. */
     tutti_tl_team_params_t params;
 } tutti_team_tl_t;
 
-typedef struct tutti_member {
-    tutti_proc_t *proc;
-    uint32_t      channel; /* The first of its channels for this team. */
-} tutti_member_t;
-
-typedef enum { TUTTI_SUBTEAM_MACHINE, TUTTI_SUBTEAM_LEADERS, TUTTI_SUBTEAMS } tutti_subteam_t;
+/* Short calls have one pair of subteams and long calls another, so neither waits for the other. */
+typedef enum {
+    TUTTI_SUBTEAM_MACHINE,
+    TUTTI_SUBTEAM_LEADERS,
+    TUTTI_SUBTEAM_LONG_MACHINE,
+    TUTTI_SUBTEAM_LONG_LEADERS,
+    TUTTI_SUBTEAMS
+} tutti_subteam_t;
 
 struct ucc_team {
     ucc_context_h context; /* NULL once that has been destroyed. */
@@ -34,15 +38,20 @@ struct ucc_team {
     bool          fast;    /* It works, and has no hierarchy, trace or GPU to look after. */
     bool          saw_gpu; /* Some call had a buffer that is not the host's. */
 
-    /* Ordered calls run one at a time. A number that no request holds is a call that was refused.
-     */
+    /* Ordered calls start in their order, and end in any. A refused call has a number too. */
     uint64_t seq;
-    TAILQ_HEAD(tutti_requests, tutti_request) ordered, tagged;
+    uint32_t history; /* A hash of the numbers of those that have failed. */
+    unsigned running; /* Those that have started and not ended. */
+    uint32_t polls;   /* The transports that open calls wait for. */
+    TAILQ_HEAD(tutti_requests, tutti_request) ordered, tagged, ready;
+    struct tutti_request *head;     /* The first that has yet to find who serves it. */
+    uint64_t              pass;     /* Counts the walks through `ready`. */
     struct tutti_request *spare;    /* A stack. */
     unsigned              requests; /* That the caller has not finalized. */
     const void           *next_write;
     tutti_pulse_t        *pulse;
     tutti_recorder_t     *recorder;
+    uint32_t *sleepers; /* The members that sleep on it. Off one machine, it is `own_sleepers`. */
     const tutti_route_t
         *routes[TUTTI_COLL_TYPE_COUNT]; /* Each leads to a run that ends at SIZE_MAX. */
     struct tutti_hierarchy *hierarchy;  /* NULL where every call goes flat. */
@@ -58,7 +67,7 @@ struct ucc_team {
     tutti_transport_t *service;
     tutti_team_tl_t   *tls; /* By transport. */
     tutti_route_t     *route_table;
-    uint32_t           channel, channels; /* Ours: a power of two of them, aligned to that. */
+    uint64_t number; /* Ours for it, in the keys of the messages that we get. 0 until it has one. */
 
     /* On one machine, every member's pulse and recorder. Else these are NULL, and ours lie below.
      */
@@ -70,23 +79,24 @@ struct ucc_team {
     tutti_notice_t   *notice; /* Shared there too, and else `own_notice`. */
     tutti_notice_t    own_notice;
     tutti_pulse_t     own_pulse;
+    uint32_t          own_sleepers;
+    bool              slept_on; /* We count among the sleepers. */
     tutti_recorder_t  own_recorder;
 
-    ucc_team_h subteams[TUTTI_SUBTEAMS]; /* The hierarchy's. Only a leader has both. */
+    ucc_team_h subteams[TUTTI_SUBTEAMS]; /* The hierarchy's. Only a leader has all. */
 
     struct tutti_setup *setup; /* While it is being made. */
     tutti_exchange_t    exchange;
-    void               *sequence; /* A tree. */
-    uint64_t            splits;   /* Calls of ucc_team_create_from_parent on it. */
+    void               *sequences; /* A tree. */
+    uint64_t            splits;    /* Calls of ucc_team_create_from_parent on it. */
 
     uint32_t     dead_rank; /* The first member that it has lost, */
     tutti_loss_t loss;      /* and how. */
     bool         inner;     /* A subteam. The whole team speaks for it. */
     bool         aborted;   /* By this rank. */
-    bool         untidy;    /* Messages that nobody will receive may have been sent to it. */
     bool         destroyed; /* By the caller. */
-    uint64_t    *failed;    /* Failed calls, whose messages may still arrive. */
-    size_t       n_failed;
+    double       said_late_at;
+    uint64_t     sweep_at; /* The last failed call, while its messages may lie about. */
 
     tutti_label_t *label; /* NULL until the client names the team. */
 
@@ -106,6 +116,30 @@ static inline void tutti_team_wake(ucc_team_h team)
     }
 }
 
+void tutti_team_ring_members(ucc_team_h team);
+
+/* We have done something that members may be waiting for. Partner: tutti_team_sleep_on. */
+static inline void tutti_team_ring(ucc_team_h team)
+{
+    if (TUTTI_UNLIKELY(__atomic_load_n(team->sleepers, __ATOMIC_RELAXED)))
+        tutti_team_ring_members(team);
+}
+
+static inline void tutti_team_sleep_on(ucc_team_h team, bool asleep)
+{
+    if (team && team->pulses && team->slept_on != asleep) {
+        __atomic_fetch_add(team->sleepers, asleep ? 1 : UINT32_MAX, __ATOMIC_SEQ_CST);
+        team->slept_on = asleep;
+    }
+}
+
+/* The team in whose shared memory this machine's members keep their recorders, or NULL. */
+static inline ucc_team_h tutti_team_local(ucc_team_h team)
+{
+    ucc_team_h local = team->hierarchy ? team->subteams[TUTTI_SUBTEAM_MACHINE] : team;
+    return local->pulses ? local : NULL;
+}
+
 static inline const tutti_address_t *tutti_team_address(ucc_team_h team, uint32_t rank)
 {
     return team->members[rank].proc->address;
@@ -120,6 +154,11 @@ ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size);
  * its `status` says otherwise. `purpose` tells apart one parent's teams of the same members. */
 ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
                                    uint64_t purpose, ucc_team_h *team);
+
+/* Gives it a number that no other team of the context has. */
+ucc_status_t tutti_team_take_number(ucc_team_h team);
+/* The team that has this number, or NULL. */
+ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number);
 
 /* Ends the caller's hold on a team that runs no call. */
 void tutti_team_retire(ucc_team_h team);

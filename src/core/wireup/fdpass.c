@@ -70,6 +70,13 @@ static bool fdpass_same_user(int connection)
            peer.uid == geteuid();
 }
 
+/* One whose user we cannot learn may be a peer, which must not be left waiting. */
+static bool fdpass_is_stranger(int connection)
+{
+    errno = 0;
+    return !fdpass_same_user(connection) && !errno;
+}
+
 /* Abstract names belong to one network namespace of one running kernel, whatever its hostname.
  * Users share no memory, so another user counts as another machine. */
 static bool fdpass_machine(uint64_t *machine)
@@ -184,6 +191,8 @@ static bool fdpass_read(tutti_fdpass_t *fdpass, fdpass_message_t *message)
         return true;
     if (length >= 0 && header.msg_controllen && rights.header.cmsg_type == SCM_RIGHTS)
         memcpy(&message->fd, CMSG_DATA(&rights.header), sizeof(int));
+    if (!fdpass_same_user(message->connection))
+        fdpass_close_fd(&message->fd);
     fdpass_close_fd(&message->connection);
     if (length != (ssize_t)sizeof(message->packet))
         fdpass_message_free(fdpass, message);
@@ -223,7 +232,7 @@ ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass)
             return status;
         }
         TAILQ_INSERT_TAIL(&fdpass->messages, message, entry);
-        if (!fdpass_same_user(message->connection))
+        if (fdpass_is_stranger(message->connection))
             fdpass_message_free(fdpass, message);
         else if (fdpass_read(fdpass, message) && ++idle > FDPASS_MAX_IDLE)
             fdpass_evict(fdpass);

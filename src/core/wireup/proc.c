@@ -107,6 +107,7 @@ bool tutti_proc_leaves(tutti_proc_t *proc)
 
 void tutti_proc_release(tutti_proc_t *proc)
 {
+    tutti_messages_abandon(proc, NULL);
     for (unsigned i = 0; i < proc->context->n_transports; i++) {
         const tutti_transport_t *transport = &proc->context->transports[i];
         if (proc->views[i].entry && transport->tl->peer_release)

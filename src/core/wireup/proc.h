@@ -77,13 +77,19 @@ struct tutti_proc {
     bool            greeted, met; /* We have sent it our segment; we have had its answer. */
     bool            watched;      /* It is our neighbour in a team that spans machines. */
     bool            said_goodbye, released, jammed;
-    bool            ended; /* We have seen for ourselves that its context no longer exists. */
+    bool            ended;    /* We have seen for ourselves that its context no longer exists. */
+    unsigned        receipts; /* For its sends, which the transport has yet to take. */
     tutti_fate_t    fate;
     double          lost_at;
     tutti_outage_t  outage;
     tutti_segment_t segment;
     tutti_view_t    views[]; /* By transport. */
 };
+
+static inline tutti_proc_t *tutti_proc_of(const tutti_peer_t *peer)
+{
+    return ((const tutti_view_t *)peer)->proc;
+}
 
 /* Fills context->address from its transports. */
 ucc_status_t tutti_address_pack(ucc_context_h context);

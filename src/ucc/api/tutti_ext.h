@@ -101,6 +101,46 @@ ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32
  * posts. Pairs, users' types and those of 128 bits get UCC_ERR_NOT_SUPPORTED. */
 ucc_status_t tutti_collective_premultiply(ucc_coll_req_h request, const void *factor);
 
+/* ---- Sends, receives and waiting, also of version 4 ---- */
+
+#define TUTTI_ANY_RANK UINT32_MAX
+
+typedef struct tutti_transfer_args {
+    void             *buffer;
+    size_t            bytes; /* A receive may have more than its send. */
+    ucc_memory_type_t mem_type;
+    uint32_t rank; /* The other side, which may be this rank. A receive takes TUTTI_ANY_RANK. */
+    uint32_t tag;
+    ucc_coll_callback_t cb; /* Optional. */
+} tutti_transfer_args_t;
+
+/* These make requests that are posted, tested and finalized as a collective's are. Sends from one
+ * rank with one tag meet their receives in the order of their posts. A send may wait for its
+ * receive. Once it has ended well it is delivered, even if its process then exits. */
+ucc_status_t tutti_send_init(const tutti_transfer_args_t *args, ucc_coll_req_h *request,
+                             ucc_team_h team);
+ucc_status_t tutti_recv_init(const tutti_transfer_args_t *args, ucc_coll_req_h *request,
+                             ucc_team_h team);
+
+/* The sender and the length of a receive that has ended well. Either pointer may be NULL. */
+ucc_status_t tutti_recv_result(ucc_coll_req_h request, uint32_t *rank, size_t *bytes);
+
+/* Progresses the context until the request has ended or `seconds` have passed, which may be
+ * INFINITY. It spins briefly and then sleeps. Returns what ucc_collective_test would, so a request
+ * that answers UCC_INPROGRESS stays open. Its callback must not finalize it. */
+ucc_status_t tutti_request_wait(ucc_coll_req_h request, double seconds);
+
+/* Gives a context in UCC_THREAD_MULTIPLE its progress thread, which lasts until the context is
+ * destroyed. It runs callbacks, sleeps when it has nothing to do, and stands aside while another
+ * thread is in tutti_request_wait. It takes up a call that has a callback or waits for a stream at
+ * once, and any other within a millisecond. */
+ucc_status_t tutti_context_start_thread(ucc_context_h context);
+
+/* Has an open request end with UCC_ERR_TIMED_OUT, as soon as nothing touches its buffers. Its line
+ * names the awaited ranks and has `reason`, which may be NULL. A receive that has not met its send
+ * takes nothing with it, and one that has may still end well. */
+ucc_status_t tutti_request_cancel(ucc_coll_req_h request, const char *reason);
+
 #pragma GCC visibility pop
 END_C_DECLS
 

@@ -14,7 +14,6 @@ BEGIN_C_DECLS
 
 #define TUTTI_MAX_TLS        16
 #define TUTTI_ALL_COLL_TYPES 0xffffU
-#define TUTTI_TAG_OWN        (UINT64_MAX - 1) /* The core neither sends nor receives it. */
 
 /* ---- Calls ---- */
 
@@ -65,7 +64,7 @@ typedef struct tutti_call {
     tutti_buffer_t    src, dst;
     tutti_reduction_t reduction; /* `run` is NULL where the call only moves bytes. */
     uint64_t          seq;       /* The call's place in its team's order, from 1. */
-    uint32_t          check;     /* Equal on ranks whose arguments agree. */
+    uint32_t          check;     /* Equal on ranks whose arguments and failed calls agree. */
     /* tutti_now() when the caller came into the library with it, on a team that has seen GPU
      * memory. Else it is 0. */
     double entered;
@@ -113,20 +112,39 @@ typedef struct tutti_peer {
     void       *detour; /* The same. */
 } tutti_peer_t;
 
-/* A send or a receive. Messages from one peer that fit the same receive match in order. */
+/* What travels with each message. Only the core reads it. */
+typedef struct tutti_header {
+    struct tutti_key { /* A message goes to the receive that has the same key, in every bit. */
+        uint64_t seq;  /* The call's number. */
+        uint64_t set;  /* Its active set. */
+        uint32_t team; /* The receiver's number for it. */
+        uint32_t tag;
+        uint16_t kind, part;
+        uint32_t source; /* The sender's rank. */
+    } key;
+    uint32_t check, history; /* The receiver compares these once the message has matched. */
+} tutti_header_t;
+
+/* A send or a receive. */
 typedef struct tutti_message {
-    ucc_status_t      status; /* UCC_INPROGRESS until the TL has let go of this and the buffer. */
+    ucc_status_t      status; /* UCC_INPROGRESS until tutti_message_end. */
     ucc_memory_type_t mem_type;
     void             *buffer;
     size_t            bytes;
-    uint64_t          tag;
-    uint64_t          mask;      /* The bits of `tag` that a receive matches on. */
-    uint64_t          got_tag;   /* What the sender gave, once a receive is UCC_OK. */
-    size_t            got_bytes; /* If more than `bytes`, the buffer's content is undefined. */
-    tutti_peer_t     *peer;      /* NULL receives from anyone. */
+    size_t            got_bytes; /* Of a receive. If more than `bytes`, nothing has been written. */
+    tutti_header_t    header;
+    tutti_peer_t     *peer;
     bool              paced; /* A send that should not end before its receive has been posted. */
     bool detour; /* It avoids the queue that `check` is about. A send that cannot, clears this. */
     uintptr_t scratch[8]; /* The TL's own. */
+    struct tutti_message_core {
+        void (*ended)(struct tutti_message *message); /* May be NULL. */
+        void                      *owner;
+        const struct tutti_member *senders; /* By rank, for a receive from any of them. */
+        struct tutti_transport    *transport;
+        bool                       posted;  /* A receive that nothing has matched. */
+        bool                       fetched; /* One that was matched by an offer. */
+    } core;                                 /* The core's own. */
 } tutti_message_t;
 
 #define TUTTI_LINK_PATH_BYTES 48
@@ -151,6 +169,13 @@ typedef struct tutti_peer_link {
     char               path[TUTTI_LINK_PATH_BYTES]; /* Such as an interface's name. */
     void              *own;
 } tutti_peer_link_t;
+/* A message that has come: whole, or only offered, with its bytes still at the sender. */
+typedef struct tutti_arrival {
+    tutti_header_t header;
+    size_t         bytes;
+    const void    *data;  /* In host memory. The core copies it at once. */
+    uintptr_t      offer; /* The TL's handle, or 0 if it is whole. `fetch` or `drop` will follow. */
+} tutti_arrival_t;
 
 /* ---- Contexts ---- */
 
@@ -183,8 +208,8 @@ typedef struct tutti_tl_attr {
 
 /* How far one member has come, in memory that a team on one machine shares. */
 typedef struct tutti_pulse {
-    /* Its last call that has ended, well or badly; UINT64_MAX once it has left or died. It is
-     * stored with release order, after the member's last access on behalf of that call. */
+    /* The last call up to which all have ended, well or badly; UINT64_MAX once it has left or died.
+     * It is stored with release order, after the member's last access on behalf of that call. */
     uint64_t ended;
     uint64_t done; /* The same, but it stays when the member goes. */
     char     line[48];
@@ -213,6 +238,9 @@ typedef enum {
  * same bits on every path. */
 #define TUTTI_PASS UCC_ERR_NOT_SUPPORTED
 
+/* From coll_post: it has to wait for an earlier call, and is offered again. */
+#define TUTTI_DEFER UCC_OPERATION_INITIALIZED
+
 typedef struct tutti_tl {
     tutti_plugin_head_t head;
     tutti_reach_t       reach;
@@ -230,13 +258,15 @@ typedef struct tutti_tl {
      * for its direct call across machines, and every few milliseconds otherwise. */
     bool (*progress)(void *context);
 
-    /* The outcome goes in message->status, perhaps at once. */
+    /* The receiving TL gives messages from one peer to tutti_message_arrived in the order of their
+     * sends. `send` and `fetch` end with tutti_message_end, perhaps at once. */
     void (*send)(void *context, tutti_message_t *message);
-    void (*recv)(void *context, tutti_message_t *message);
-    /* Ends the message with an error as soon as that is safe. It may still succeed. */
+    /* Receives `got_bytes` of an offer, which fit the buffer. */
+    void (*fetch)(void *context, tutti_message_t *message, uintptr_t offer);
+    /* Ends a send or a fetch with an error as soon as that is safe. It may still succeed. */
     void (*cancel)(void *context, tutti_message_t *message);
-    /* Drops what has arrived and fits, so that its senders finish. */
-    void (*discard)(void *context, uint64_t tag, uint64_t mask);
+    /* Turns an offer down, so that its send ends. `peer` is NULL where its call has failed. */
+    void (*drop)(void *context, tutti_peer_t *peer, uintptr_t offer);
     /* The peer is lost, or holds up an abort, or our context is ending: end its messages where that
      * is safe, and close its connections. */
     void (*peer_release)(void *context, tutti_peer_t *peer);
@@ -251,9 +281,10 @@ typedef struct tutti_tl {
     /* May answer UCC_INPROGRESS, and is then polled in the background until `force` is set. */
     ucc_status_t (*team_destroy)(void *team, bool force);
 
-    /* A team runs one direct call at a time, in its order. The TL is offered a call whatever its
-     * memory types, since ranks may differ in them. Both return UCC_OK, UCC_INPROGRESS, TUTTI_PASS
-     * or an error. coll_test sets `*moved` if it did more than wait. */
+    /* A team offers its calls in their order, and up to `max_calls` are under way. Their numbers
+     * rise, perhaps with gaps, and calls that others serve may still be open. The TL is offered a
+     * call whatever its memory types, since ranks may differ in them. Both return UCC_OK,
+     * UCC_INPROGRESS, TUTTI_PASS or an error. coll_test sets `*moved` if it did more than wait. */
     ucc_status_t (*coll_post)(void *team, const tutti_call_t *call);
     ucc_status_t (*coll_test)(void *team, const tutti_call_t *call, bool *moved);
     /* The call has failed elsewhere or run out of time. Polled while it answers UCC_INPROGRESS;
@@ -290,6 +321,13 @@ typedef struct tutti_tl {
     void (*links_disown)(void *context, const tutti_peer_link_t *first);
 
     bool premultiplies; /* It is offered calls with a `scale` too. */
+    /* The direct calls of one team that it can have under way. 0 counts as 1. */
+    uint64_t max_calls;
+
+    /* The rank is about to sleep. UCC_OK promises that it is woken for whatever this TL waits for:
+     * by `*fd`, which is preset to -1, by tutti_peer_wake, or by a member's direct call that moves
+     * or ends. After any other answer, or without this entry, it only naps. */
+    ucc_status_t (*arm)(void *context, int *fd);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */
@@ -300,11 +338,22 @@ TUTTI_EXPORT tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params,
 /* Whether a near peer's context still exists. Any thread may ask, at any time. */
 TUTTI_EXPORT bool tutti_peer_alive(const tutti_peer_t *peer);
 
+/* Wakes a near peer if it sleeps. It costs one load if it does not. */
+TUTTI_EXPORT void tutti_peer_wake(const tutti_peer_t *peer);
+
 /* The TL has learnt that a peer is dead or out of reach. */
 TUTTI_EXPORT void tutti_peer_lost(tutti_peer_t *peer, const char *cause);
 
-/* Messages over the service team. The caller fills `buffer`, `bytes` and `mem_type`, which must be
- * in the context's mask. They match on the TL, the sender and `key`. */
+/* `context` is that of tutti_tl_params_t, and `state` the TL's own. If memory runs out, it returns
+ * false and leaves the message to the TL: to be given again, or to tutti_message_lost. */
+TUTTI_EXPORT bool tutti_message_arrived(ucc_context_h context, void *state,
+                                        const tutti_arrival_t *arrival);
+TUTTI_EXPORT void tutti_message_lost(ucc_context_h context, const tutti_header_t *header);
+/* The TL has let go of the message and its buffer. */
+TUTTI_EXPORT void tutti_message_end(tutti_message_t *message, ucc_status_t status);
+
+/* Messages over the service team. The caller sets `buffer`, `bytes` and `mem_type`, which must be
+ * in the context's mask, and zeroes the rest. They match on the TL, the sender and `key`. */
 TUTTI_EXPORT void tutti_service_send(const tutti_tl_team_params_t *params, uint32_t rank,
                                      uint16_t key, tutti_message_t *message);
 TUTTI_EXPORT void tutti_service_recv(const tutti_tl_team_params_t *params, uint32_t rank,

@@ -154,6 +154,7 @@ TEST_P(Arguments, ThatInitRefusesOnOneRankFailThePeersCall)
                     !(fault.type & (UCC_COLL_TYPE_FANIN | UCC_COLL_TYPE_REDUCE))) {
                     EXPECT_LT(status, UCC_OK);
                 }
+                go_on_after(rank, status);
                 expect_usable(rank);
             }
         rank.meet();
@@ -209,6 +210,7 @@ TEST_P(Arguments, ThatOnlyOneRankSeesEndItsRequestAndThePeers)
                     EXPECT_TRUE(mentions(heard.text(), {"rank 1"}));
                 }
                 EXPECT_TRUE(call.in_bounds());
+                go_on_after(rank, status);
                 expect_usable(rank);
             }
         rank.meet();
@@ -412,7 +414,7 @@ TEST_P(Disagreement, OfAnyKindGivesNoWrongResultAndNoHang)
                 const Shape  usual =
                     random_shape(random, all_collectives()[random.below(16)], rank.size, bytes);
                 const Shape other = disagreeing_shape(random, usual, rank.size);
-                disagree(rank, usual, other, random.below(rank.size));
+                go_on_after(rank, disagree(rank, usual, other, random.below(rank.size)));
                 if (random.one_in(2))
                     check(rank, rank.world, usual);
             }

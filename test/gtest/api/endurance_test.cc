@@ -145,7 +145,9 @@ private:
     struct Cast {
         Members members;
         bool    doomed;
-        Team    team; /* Its size is zero where this rank is not in it, or could not make it. */
+        bool    spoilt[3] =
+            {};    /* A call with this tag, or none, may have failed on some ranks only. */
+        Team team; /* Its size is zero where this rank is not in it, or could not make it. */
     };
     struct Call {
         Call(const Shape &shape, const Team &team, bool may_fail)
@@ -209,7 +211,7 @@ private:
 
     void call(const Rank &rank)
     {
-        const Cast    &cast = casts[random.below(casts.size())];
+        Cast          &cast = casts[random.below(casts.size())];
         const unsigned size = cast.members.size();
         const auto     type = all_collectives()[random.below(all_collectives().size())];
         const size_t   bytes =
@@ -221,9 +223,11 @@ private:
         const uint64_t hasty = random.below(12UL * size), tag = random.below(12);
         const double   timeout = ldexp(1e-4, static_cast<int>(random.below(8)));
 
+        bool &spoilt = cast.spoilt[std::min<uint64_t>(tag, 2)];
+        spoilt |= odd < size || hasty < size;
         if (cast.team.size) {
             Call &call = calls.emplace_back(cast.team.rank == odd ? other : usual, cast.team,
-                                            cast.doomed || odd < size || hasty < size);
+                                            cast.doomed || spoilt);
             ucc_coll_args_t &args = call.collective.args;
             args.mask |= tag < 2 ? UCC_COLL_ARGS_FIELD_TAG : 0;
             args.tag = tag;

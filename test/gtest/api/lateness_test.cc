@@ -112,7 +112,7 @@ TEST_P(Lateness, ARankMayFinalizeAfterATimeoutThoughItsPeerNeverCame)
     });
 }
 
-TEST_P(Lateness, ATaggedCallThatTimesOutOrDiffersInSizeSpoilsNoLaterOne)
+TEST_P(Lateness, ATaggedCallThatFailsOnAllRanksSpoilsNoLaterOne)
 {
     Job job       = job_of(3);
     job.may_print = true;
@@ -130,17 +130,19 @@ TEST_P(Lateness, ATaggedCallThatTimesOutOrDiffersInSizeSpoilsNoLaterOne)
             };
             for (const size_t count : {2, 100000}) {
                 auto call = tagged(count);
-                if (rank.id == 2)
-                    rank.meet();
-                else
+                if (rank.id != 2)
                     set_timeout(call->args, 0.01);
-                EXPECT_TRUE(call->sound(call->run(rank)));
+                if (rank.id == 2) { /* It fails before it starts, so that no rank can finish. */
+                    rank.meet();
+                    call->args.src.info.buffer = nullptr;
+                }
+                EXPECT_EQ(rank.id == 2 ? UCC_ERR_INVALID_PARAM : UCC_ERR_TIMED_OUT,
+                          call->run(rank));
                 if (rank.id != 2)
                     rank.meet();
                 EXPECT_EQ(UCC_ERR_INVALID_PARAM,
                           tagged(rank.id == 1 ? 100002 - count : count)->run(rank));
-                for (unsigned i = 0; i < (in_set ? 40 : 140);
-                     i++) { /* Until the numbers come again. */
+                for (unsigned i = 0; i < 140; i++) {
                     call = tagged(i ? 2 : count);
                     ASSERT_OK(call->run(rank));
                     ASSERT_TRUE(call->correct());

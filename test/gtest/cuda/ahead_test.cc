@@ -340,7 +340,7 @@ bool fail_one_call(const char *function, unsigned successes, unsigned victim)
         });
         timer.join();
         EXPECT_TRUE(sum.sound(status));
-        rank.meet();
+        go_on_after(rank, status);
         memory.follows = true;
         check(rank, rank.world, small_sum, memory, memory);
     });

@@ -470,6 +470,18 @@ void check(const Rank &rank, const Team &team, const Shape &shape, Allocator &sr
     EXPECT_TRUE(collective.correct());
 }
 
+void go_on_after(Rank &rank, ucc_status_t status)
+{
+    if (rank.gather(status < 0) == std::vector<uint64_t>(rank.size, status < 0))
+        return;
+    rank.doing("a call after one that has failed on some ranks only");
+    EXPECT_EQ(UCC_ERR_INVALID_PARAM,
+              Collective({UCC_COLL_TYPE_ALLREDUCE, 3}, rank.world).run(rank));
+    rank.meet();
+    ASSERT_OK(rank.destroy_team(rank.world));
+    rank.world = rank.make_team(rank.everyone());
+}
+
 void Matrix::random(const Rank &rank, const Team &team, unsigned rounds) const
 {
     Random random(mix(rank.seed, team.size));

@@ -126,6 +126,10 @@ private:
 void check(const Rank &rank, const Team &team, const Shape &shape,
            Allocator &src_memory = host_memory, Allocator &dst_memory = host_memory);
 
+/* All ranks come here with the status of one call on `world`. If it has failed on some only,
+ * expects the next to fail for that on all, and makes `world` anew. */
+void go_on_after(Rank &rank, ucc_status_t status);
+
 /* Many checks in one job. */
 struct Matrix {
     std::vector<ucc_coll_type_t> collectives = all_collectives();

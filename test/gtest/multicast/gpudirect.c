@@ -37,21 +37,21 @@ STANDS_IN ucs_status_t ucp_context_query(ucp_context_h context_p, ucp_context_at
     return status;
 }
 
-STANDS_IN ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
-                                            ucp_tag_t tag, const ucp_request_param_t *param)
+STANDS_IN ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header,
+                                           size_t header_length, const void *buffer, size_t count,
+                                           const ucp_request_param_t *param)
 {
     ucp_request_param_t own = *param;
     buffer                  = in_host(buffer, &own);
-    return IN("libucp.so.0", ucp_tag_send_nbx)(ep, buffer, count, tag, &own);
+    return IN("libucp.so.0", ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, &own);
 }
 
-STANDS_IN ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count,
-                                            ucp_tag_t tag, ucp_tag_t tag_mask,
-                                            const ucp_request_param_t *param)
+STANDS_IN ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,
+                                                size_t count, const ucp_request_param_t *param)
 {
     ucp_request_param_t own = *param;
     buffer                  = in_host(buffer, &own);
-    return IN("libucp.so.0", ucp_tag_recv_nbx)(worker, buffer, count, tag, tag_mask, &own);
+    return IN("libucp.so.0", ucp_am_recv_data_nbx)(worker, data_desc, buffer, count, &own);
 }
 
 /* The double's dma-buf is a memfd. The card gets its pages under their device addresses. */

@@ -17,9 +17,12 @@ typedef enum { INBOX_WHOLE, INBOX_OFFER, INBOX_GRANT, INBOX_PIECE } inbox_kind_t
 typedef enum { INBOX_FREE, INBOX_CLAIMED, INBOX_FULL, INBOX_VOID } inbox_phase_t;
 
 typedef struct {
-    uint64_t     tag;    /* Of a grant: the send's ticket. */
-    uint64_t     bytes;  /* Of the message, or of the piece. */
-    uint32_t     ticket; /* Of an offer, the send's; else the receive's. */
+    uint64_t bytes; /* Of the message, or of the piece. */
+    union {
+        tutti_header_t header; /* Of a whole message or an offer. */
+        uint32_t target; /* Of a grant or a piece: the ticket of the transfer that it is for. */
+    };
+    uint32_t     ticket; /* Of the transfer that sends the cell. */
     inbox_kind_t kind;
 } inbox_head_t;
 
@@ -48,21 +51,14 @@ typedef struct __attribute__((may_alias)) inbox_transfer {
 
 typedef TAILQ_HEAD(inbox_queue, inbox_transfer) inbox_queue_t;
 
-/* A message or an offer that came before its receive. */
-typedef struct inbox_early {
-    TAILQ_ENTRY(inbox_early) entry;
-    inbox_head_t head;
-    char         data[];
-} inbox_early_t;
-
 struct shm_inbox {
     inbox_ring_t *ring;
     uint64_t      head;
     uint32_t      id, tickets;
-    inbox_queue_t posted;  /* Receives that nothing has matched. */
+    ucc_context_h core;
+    void         *state;   /* The TL's. */
     inbox_queue_t sending; /* These have a cell to send, */
     inbox_queue_t waiting; /* and these wait for a grant or for pieces. */
-    TAILQ_HEAD(, inbox_early) early;
 };
 
 static uint64_t inbox_state(uint64_t position, inbox_phase_t phase, uint32_t claimer)
@@ -91,7 +87,7 @@ static void inbox_move(inbox_transfer_t *transfer, inbox_queue_t *queue)
 static void inbox_end(inbox_transfer_t *transfer, ucc_status_t status)
 {
     inbox_move(transfer, NULL);
-    inbox_message(transfer)->status = status;
+    tutti_message_end(inbox_message(transfer), status);
 }
 
 /* ---- Sending ---- */
@@ -119,33 +115,35 @@ static bool inbox_write(const shm_inbox_t *inbox, const tutti_peer_t *peer, inbo
         if (bytes)
             memcpy(cell->data, data, bytes);
         TUTTI_RELEASE(cell->state, full);
+        tutti_peer_wake(peer);
         return true;
     }
 }
 
-/* Sends the transfer's next cell, and returns whether there was room. */
-static bool inbox_step(shm_inbox_t *inbox, inbox_transfer_t *transfer)
+typedef enum { INBOX_NO_ROOM, INBOX_SENT, INBOX_SENT_LAST } inbox_step_t;
+
+/* Sends the transfer's next cell. */
+static inbox_step_t inbox_step(shm_inbox_t *inbox, inbox_transfer_t *transfer)
 {
     const tutti_message_t *message = inbox_message(transfer);
-    inbox_head_t           head  = {message->tag, message->bytes, transfer->ticket, transfer->next};
-    size_t                 bytes = 0;
+    inbox_head_t head  = {transfer->bytes, {message->header}, transfer->ticket, transfer->next};
+    size_t       bytes = 0;
 
-    if (transfer->next == INBOX_GRANT) {
-        head.tag   = transfer->peer_ticket;
-        head.bytes = transfer->bytes;
-    } else if (transfer->next != INBOX_OFFER) {
-        head.ticket = transfer->peer_ticket;
+    if (transfer->next >= INBOX_GRANT)
+        head.target = transfer->peer_ticket;
+    if (transfer->next == INBOX_WHOLE || transfer->next == INBOX_PIECE)
         head.bytes = bytes = MIN(transfer->bytes - transfer->done, INBOX_DATA_BYTES);
-    }
     if (!inbox_write(inbox, message->peer, head,
                      bytes ? (char *)message->buffer + transfer->done : NULL, bytes))
-        return false;
+        return INBOX_NO_ROOM;
     transfer->done += bytes;
     if (transfer->done == transfer->bytes)
         inbox_end(transfer, UCC_OK);
-    else if (!bytes)
+    else if (bytes)
+        return INBOX_SENT;
+    else
         inbox_move(transfer, &inbox->waiting);
-    return true;
+    return INBOX_SENT_LAST;
 }
 
 /* Cells to one peer leave in order: once one has found no room, its peer's `state` says so. */
@@ -159,11 +157,10 @@ static bool inbox_flush(shm_inbox_t *inbox)
     for (transfer = TAILQ_FIRST(&inbox->sending); transfer; transfer = next) {
         tutti_peer_t *peer = inbox_message(transfer)->peer;
         next               = TAILQ_NEXT(transfer, entry);
-        while (!peer->state && transfer->queue == &inbox->sending) {
-            if (inbox_step(inbox, transfer))
-                moved = true;
-            else
-                peer->state = inbox;
+        for (inbox_step_t step = INBOX_SENT; !peer->state && step == INBOX_SENT;) {
+            step = inbox_step(inbox, transfer);
+            moved |= step != INBOX_NO_ROOM;
+            peer->state = step == INBOX_NO_ROOM ? inbox : NULL;
         }
     }
     return moved;
@@ -194,70 +191,52 @@ void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message)
 
 /* ---- Receiving ---- */
 
-static void inbox_match(shm_inbox_t *inbox, inbox_transfer_t *transfer, const inbox_head_t *head,
-                        const char *data)
+/* An offer's handle is its sender's ticket, with a bit that keeps it from being 0. */
+#define INBOX_OFFERED ((uintptr_t)1 << 32)
+
+void shm_inbox_fetch(shm_inbox_t *inbox, tutti_message_t *message, uintptr_t offer)
 {
-    tutti_message_t *message = inbox_message(transfer);
-    message->got_tag         = head->tag;
-    message->got_bytes       = head->bytes;
-    transfer->bytes          = head->bytes <= message->bytes ? head->bytes : 0;
-    if (head->kind == INBOX_OFFER) {
-        transfer->next        = INBOX_GRANT;
-        transfer->ticket      = ++inbox->tickets;
-        transfer->peer_ticket = head->ticket;
-        inbox_start(inbox, transfer);
-        return;
-    }
-    if (transfer->bytes)
-        memcpy(message->buffer, data, transfer->bytes);
-    inbox_end(transfer, UCC_OK);
+    *inbox_transfer(message) = (inbox_transfer_t){.next        = INBOX_GRANT,
+                                                  .ticket      = ++inbox->tickets,
+                                                  .peer_ticket = (uint32_t)offer,
+                                                  .bytes       = message->got_bytes};
+    inbox_start(inbox, inbox_transfer(message));
 }
 
-void shm_inbox_recv(shm_inbox_t *inbox, tutti_message_t *message)
+static void inbox_refused(tutti_message_t *message)
 {
-    inbox_transfer_t *transfer = inbox_transfer(message);
-    inbox_early_t    *early;
+    free(message);
+}
 
-    *transfer = (inbox_transfer_t){0};
-    TAILQ_FOREACH (early, &inbox->early, entry) {
-        if (!((early->head.tag ^ message->tag) & message->mask)) {
-            TAILQ_REMOVE(&inbox->early, early, entry);
-            inbox_match(inbox, transfer, &early->head, early->data);
-            free(early);
-            return;
-        }
-    }
-    inbox_move(transfer, &inbox->posted);
+/* A grant of no bytes. Without it, the sender finds by itself that the call has failed. */
+void shm_inbox_drop(shm_inbox_t *inbox, tutti_peer_t *peer, uintptr_t offer)
+{
+    tutti_message_t *refusal = peer ? malloc(sizeof(*refusal)) : NULL;
+    if (!refusal)
+        return;
+    *refusal =
+        (tutti_message_t){.status = UCC_INPROGRESS, .peer = peer, .core.ended = inbox_refused};
+    *inbox_transfer(refusal) =
+        (inbox_transfer_t){.next = INBOX_GRANT, .peer_ticket = (uint32_t)offer};
+    inbox_move(inbox_transfer(refusal), &inbox->sending);
 }
 
 /* Returns false if the cell must stay, for want of memory. */
-static bool inbox_arrive(shm_inbox_t *inbox, const inbox_cell_t *cell)
+static bool inbox_arrive(const shm_inbox_t *inbox, const inbox_cell_t *cell)
 {
-    inbox_transfer_t *transfer;
-    TAILQ_FOREACH (transfer, &inbox->posted, entry) {
-        const tutti_message_t *message = inbox_message(transfer);
-        if (!((cell->head.tag ^ message->tag) & message->mask)) {
-            inbox_match(inbox, transfer, &cell->head, cell->data);
-            return true;
-        }
-    }
-    const size_t   bytes = cell->head.kind == INBOX_WHOLE ? cell->head.bytes : 0;
-    inbox_early_t *early = malloc(sizeof(*early) + bytes);
-    if (!early)
-        return false;
-    early->head = cell->head;
-    memcpy(early->data, cell->data, bytes);
-    TAILQ_INSERT_TAIL(&inbox->early, early, entry);
-    return true;
+    const tutti_arrival_t arrival = {
+        cell->head.header, cell->head.bytes, cell->data,
+        cell->head.kind == INBOX_OFFER ? INBOX_OFFERED | cell->head.ticket : 0};
+    return tutti_message_arrived(inbox->core, inbox->state, &arrival);
 }
 
 /* A grant or a piece for a transfer that has been cancelled finds no ticket, and is dropped. */
 static void inbox_resume(shm_inbox_t *inbox, const inbox_cell_t *cell)
 {
-    const uint64_t    ticket = cell->head.kind == INBOX_GRANT ? cell->head.tag : cell->head.ticket;
+
     inbox_transfer_t *transfer;
     TAILQ_FOREACH (transfer, &inbox->waiting, entry) {
-        if (transfer->ticket == ticket)
+        if (transfer->ticket == cell->head.target)
             break;
     }
     if (!transfer)
@@ -293,6 +272,11 @@ bool shm_inbox_progress(shm_inbox_t *inbox)
     return (!TAILQ_EMPTY(&inbox->sending) && inbox_flush(inbox)) || inbox->head != first;
 }
 
+bool shm_inbox_is_blocked(const shm_inbox_t *inbox)
+{
+    return !TAILQ_EMPTY(&inbox->sending);
+}
+
 /* ---- Ending early ---- */
 
 void shm_inbox_cancel(tutti_message_t *message)
@@ -301,22 +285,11 @@ void shm_inbox_cancel(tutti_message_t *message)
         inbox_end(inbox_transfer(message), UCC_ERR_IO_ERROR);
 }
 
-/* The sender of a dropped offer finds by itself that the call has failed. */
-void shm_inbox_discard(shm_inbox_t *inbox, uint64_t tag, uint64_t mask)
-{
-    for (inbox_early_t *early = TAILQ_FIRST(&inbox->early), *next; early; early = next) {
-        next = TAILQ_NEXT(early, entry);
-        if (!((early->head.tag ^ tag) & mask)) {
-            TAILQ_REMOVE(&inbox->early, early, entry);
-            free(early);
-        }
-    }
-}
-
 void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer)
 {
-    inbox_queue_t *const queues[] = {&inbox->posted, &inbox->sending, &inbox->waiting};
+    inbox_queue_t *const queues[] = {&inbox->sending, &inbox->waiting};
 
+    shm_inbox_progress(inbox); /* What it has sent still counts. */
     /* A cell that it claimed and never filled would hold up everybody's messages. */
     for (uint64_t position = inbox->head; peer->lost && position < inbox->head + SHM_CELLS;
          position++) {
@@ -325,7 +298,7 @@ void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer)
                                     inbox_state(position, INBOX_VOID, 0), false, __ATOMIC_RELAXED,
                                     __ATOMIC_RELAXED);
     }
-    for (unsigned i = 0; i < 3; i++) {
+    for (unsigned i = 0; i < 2; i++) {
         for (inbox_transfer_t *transfer = TAILQ_FIRST(queues[i]), *next; transfer;
              transfer                   = next) {
             next = TAILQ_NEXT(transfer, entry);
@@ -335,24 +308,25 @@ void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer)
     }
 }
 
-shm_inbox_t *shm_inbox_create(void *shared, uint64_t id)
+shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state)
 {
     _Static_assert(sizeof(inbox_ring_t) <= SHM_INBOX_BYTES, "the ring fits its room");
     _Static_assert(sizeof(inbox_transfer_t) <= sizeof(((tutti_message_t *)0)->scratch), "fits");
     shm_inbox_t *inbox = calloc(1, sizeof(*inbox));
     if (!inbox)
         return NULL;
-    inbox->ring = shared;
-    inbox->id   = (uint32_t)id;
-    TAILQ_INIT(&inbox->posted);
+    inbox->ring  = params->shared;
+    inbox->id    = (uint32_t)params->id;
+    inbox->core  = params->context;
+    inbox->state = state;
     TAILQ_INIT(&inbox->sending);
     TAILQ_INIT(&inbox->waiting);
-    TAILQ_INIT(&inbox->early);
+
     return inbox;
 }
 
 void shm_inbox_destroy(shm_inbox_t *inbox)
 {
-    shm_inbox_discard(inbox, 0, 0);
+
     free(inbox);
 }

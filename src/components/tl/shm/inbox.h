@@ -11,15 +11,18 @@
 
 typedef struct shm_inbox shm_inbox_t;
 
-shm_inbox_t *shm_inbox_create(void *shared, uint64_t id);
+shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state);
 void         shm_inbox_destroy(shm_inbox_t *inbox);
+
+/* Whether a cell waits for room in a peer's ring. Nobody tells us when there is some. */
+bool shm_inbox_is_blocked(const shm_inbox_t *inbox);
 
 /* These are the TL's entries of the same names. */
 bool shm_inbox_progress(shm_inbox_t *inbox);
 void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message);
-void shm_inbox_recv(shm_inbox_t *inbox, tutti_message_t *message);
+void shm_inbox_fetch(shm_inbox_t *inbox, tutti_message_t *message, uintptr_t offer);
 void shm_inbox_cancel(tutti_message_t *message);
-void shm_inbox_discard(shm_inbox_t *inbox, uint64_t tag, uint64_t mask);
+void shm_inbox_drop(shm_inbox_t *inbox, tutti_peer_t *peer, uintptr_t offer);
 void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer);
 
 #endif

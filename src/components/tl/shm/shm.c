@@ -37,7 +37,7 @@ static ucc_status_t shm_context_create(const tutti_tl_params_t *params, void **r
         return tutti_unusable("no component serves host memory");
     shm_context_t *context = calloc(1, sizeof(*context));
     if (!context || !(context->bounce = aligned_alloc(SHM_LINE, SHM_WINDOW_BYTES)) ||
-        !(context->inbox = shm_inbox_create(params->shared, params->id))) {
+        !(context->inbox = shm_inbox_create(params, context))) {
         free(context ? context->bounce : NULL);
         free(context);
         return tutti_unusable("out of memory");
@@ -62,14 +62,20 @@ static bool shm_progress(void *context)
     return shm_inbox_progress(((shm_context_t *)context)->inbox);
 }
 
+static ucc_status_t shm_arm(void *context, int *fd)
+{
+    *fd = -1;
+    return shm_inbox_is_blocked(((shm_context_t *)context)->inbox) ? UCC_INPROGRESS : UCC_OK;
+}
+
 static void shm_send(void *context, tutti_message_t *message)
 {
     shm_inbox_send(((shm_context_t *)context)->inbox, message);
 }
 
-static void shm_recv(void *context, tutti_message_t *message)
+static void shm_fetch(void *context, tutti_message_t *message, uintptr_t offer)
 {
-    shm_inbox_recv(((shm_context_t *)context)->inbox, message);
+    shm_inbox_fetch(((shm_context_t *)context)->inbox, message, offer);
 }
 
 static void shm_cancel(void *context, tutti_message_t *message)
@@ -78,9 +84,9 @@ static void shm_cancel(void *context, tutti_message_t *message)
     shm_inbox_cancel(message);
 }
 
-static void shm_discard(void *context, uint64_t tag, uint64_t mask)
+static void shm_drop(void *context, tutti_peer_t *peer, uintptr_t offer)
 {
-    shm_inbox_discard(((shm_context_t *)context)->inbox, tag, mask);
+    shm_inbox_drop(((shm_context_t *)context)->inbox, peer, offer);
 }
 
 static void shm_peer_release(void *context, tutti_peer_t *peer)
@@ -200,9 +206,9 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .context_destroy      = shm_context_destroy,
     .progress             = shm_progress,
     .send                 = shm_send,
-    .recv                 = shm_recv,
+    .fetch                = shm_fetch,
     .cancel               = shm_cancel,
-    .discard              = shm_discard,
+    .drop                 = shm_drop,
     .peer_release         = shm_peer_release,
     .team_shared_bytes    = shm_team_shared_bytes,
     .team_post            = shm_team_post,
@@ -211,4 +217,5 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .coll_post            = shm_coll_post,
     .coll_test            = shm_coll_test,
     .premultiplies        = true,
+    .arm                  = shm_arm,
 };

@@ -17,7 +17,8 @@ static bool ucp_check_begin(ucp_state_t *state)
         ucp_open_worker(state, &state->checker) != UCS_OK ||
         ucp_ep_create(state->checker, &params, &endpoint) != UCS_OK)
         return false;
-    ucs_status_ptr_t request = ucp_tag_send_nbx(endpoint, NULL, 0, TUTTI_TAG_OWN, &nothing);
+    state->check_arrived     = false;
+    ucs_status_ptr_t request = ucp_am_send_nbx(endpoint, UCP_ID_CHECK, NULL, 0, NULL, 0, &nothing);
     if (UCS_PTR_IS_PTR(request))
         ucp_request_free(request);
     state->check_ends = tutti_now() + UCP_CHECK_SECONDS;
@@ -33,18 +34,18 @@ void ucp_check_end(ucp_state_t *state)
 
 ucc_status_t ucp_check(void *context)
 {
-    ucp_state_t        *state = context;
-    ucp_tag_recv_info_t info;
-    bool                arrived = !state->checker && !ucp_check_begin(state);
-    const bool          late    = tutti_now() > state->check_ends;
+    ucp_state_t *state = context;
+
+    bool       arrived = !state->checker && !ucp_check_begin(state);
+    const bool late    = tutti_now() > state->check_ends;
 
     for (bool moved = true; moved && !arrived;) {
         moved   = ucp_worker_progress(state->checker) + ucp_worker_progress(state->worker) > 0;
-        arrived = ucp_tag_probe_nb(state->worker, TUTTI_TAG_OWN, UINT64_MAX, 0, &info);
+        arrived = state->check_arrived;
     }
     if (!arrived && !late)
         return UCC_INPROGRESS;
-    ucp_discard(state, TUTTI_TAG_OWN, UINT64_MAX);
+
     ucp_check_end(state);
     return arrived ? UCC_OK : UCC_ERR_IO_ERROR;
 }

@@ -4,17 +4,22 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* The longest that a context waits for its last bytes to leave. */
 #define UCP_CLOSE_SECONDS 3.0
 /* Up to here UCX should copy a message, and end the send at once. */
 #define UCP_COPIED_BYTES 2048
 
+/* A longer message that UCX has put together stays in UCX's memory until its receive is posted. */
+#define UCP_HELD_BYTES 8192
+/* Marks the offer of such a message. */
+#define UCP_OFFER_HELD 1
+
 /* Lies in a message's scratch while UCX has it. */
 typedef struct __attribute__((may_alias)) ucp_transfer {
     LIST_ENTRY(ucp_transfer) entry;
     void *request; /* NULL until the call that started it has returned. */
-    bool  receives;
 } ucp_transfer_t;
 
 typedef struct ucp_closing {
@@ -45,7 +50,7 @@ static void ucp_end(tutti_message_t *message, ucs_status_t status)
         LIST_REMOVE(transfer, entry);
         ucp_request_free(transfer->request); /* That also silences its callback. */
     }
-    message->status = ucp_outcome(message, status);
+    tutti_message_end(message, ucp_outcome(message, status));
 }
 
 static void ucp_sent(void *request, ucs_status_t status, void *message)
@@ -54,25 +59,17 @@ static void ucp_sent(void *request, ucs_status_t status, void *message)
     ucp_end(message, status);
 }
 
-static void ucp_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
-                         void *argument)
+static void ucp_fetched(void *request, ucs_status_t status, size_t bytes, void *message)
 {
-    tutti_message_t *message = argument;
-    (void)request;
-    if (status == UCS_OK || status == UCS_ERR_MESSAGE_TRUNCATED) {
-        message->got_tag = info->sender_tag;
-        message->got_bytes =
-            status == UCS_OK ? info->length : MAX(info->length, message->bytes + 1);
-        status = UCS_OK;
-    }
-    ucp_end(message, status);
+    (void)bytes;
+    ucp_sent(request, status, message);
 }
 
 /* Follows what a UCX call has returned. Its callback may have run already. */
 static void ucp_track(ucp_state_t *state, tutti_message_t *message, ucs_status_ptr_t request)
 {
     if (!UCS_PTR_IS_PTR(request)) {
-        message->status = ucp_outcome(message, UCS_PTR_STATUS(request));
+        ucp_end(message, UCS_PTR_STATUS(request));
     } else if (message->status != UCC_INPROGRESS) {
         ucp_request_free(request);
     } else {
@@ -135,60 +132,124 @@ TUTTI_COLD static ucp_ep_h ucp_connect(ucp_state_t *state, tutti_message_t *mess
 
 void ucp_send(void *context, tutti_message_t *message)
 {
-    const uint32_t haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
-    const ucp_request_param_t param = {.op_attr_mask = haste | UCP_OP_ATTR_FIELD_CALLBACK |
-                                                       UCP_OP_ATTR_FIELD_USER_DATA |
-                                                       UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                       .cb.send     = ucp_sent,
-                                       .user_data   = message,
-                                       .memory_type = ucp_memory_types[message->mem_type]};
-
-    *ucp_transfer(message) = (ucp_transfer_t){.receives = false};
-    ucp_ep_h endpoint      = message->peer->state;
-    if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(context, message)))
-        message->status = UCC_ERR_IO_ERROR;
-    else
-        ucp_track(context, message,
-                  (message->paced ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
-                      endpoint, message->buffer, message->bytes, message->tag, &param));
-}
-
-/* UCX 1.13 does not report the sender's tag of a receive that ends at once, but its callback does.
- */
-void ucp_recv(void *context, tutti_message_t *message)
-{
-    ucp_state_t              *state = context;
+    const ucp_state_t *state = context;
+    uint32_t           haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
+    /* This makes the peer connect back now. Later we may have left, and UCX would print an error.
+     */
+    if (TUTTI_UNLIKELY(!message->peer->state) && state->card->queues == UCP_QUEUES_USUAL)
+        haste = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     const ucp_request_param_t param = {
-        .op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_CALLBACK |
-                        UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        .cb.recv     = ucp_received,
+        .op_attr_mask = haste | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                        UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
+        .flags       = message->paced && message->bytes ? UCP_AM_SEND_FLAG_RNDV : 0,
+        .cb.send     = ucp_sent,
         .user_data   = message,
         .memory_type = ucp_memory_types[message->mem_type]};
 
-    *ucp_transfer(message) = (ucp_transfer_t){.receives = true};
-    ucp_track(state, message,
-              ucp_tag_recv_nbx(state->worker, message->buffer, message->bytes, message->tag,
-                               message->mask, &param));
+    *ucp_transfer(message) = (ucp_transfer_t){0};
+    ucp_ep_h endpoint      = message->peer->state;
+    if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(context, message)))
+        tutti_message_end(message, UCC_ERR_IO_ERROR);
+    else
+        ucp_track(context, message,
+                  ucp_am_send_nbx(endpoint, UCP_ID_MESSAGE, &message->header,
+                                  sizeof(message->header), message->buffer, message->bytes,
+                                  &param));
 }
 
-/* UCX can take back only a receive that has not matched. A send ends when its receiver discards it.
- */
+static void *ucp_offered(uintptr_t offer)
+{
+    return (void *)(offer & ~(uintptr_t)UCP_OFFER_HELD); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Within its handler, UCX lets go of a message by what the handler returns. */
+void ucp_drop(void *context, tutti_peer_t *peer, uintptr_t offer)
+{
+    ucp_state_t *state = context;
+    (void)peer;
+    if (state->arriving == ucp_offered(offer))
+        state->arriving = NULL;
+    else
+        ucp_am_data_release(state->worker, ucp_offered(offer));
+}
+
+void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
+{
+    ucp_state_t              *state = context;
+    const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                       UCP_OP_ATTR_FIELD_USER_DATA |
+                                                       UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                       .cb.recv_am  = ucp_fetched,
+                                       .user_data   = message,
+                                       .memory_type = ucp_memory_types[message->mem_type]};
+
+    if (offer & UCP_OFFER_HELD) {
+        const ucc_status_t status =
+            tutti_mem_copy(message->buffer, message->mem_type, ucp_offered(offer),
+                           UCC_MEMORY_TYPE_HOST, message->got_bytes);
+        ucp_drop(state, NULL, offer);
+        tutti_message_end(message, status);
+        return;
+    }
+    *ucp_transfer(message) = (ucp_transfer_t){0};
+    ucp_track(state, message,
+              ucp_am_recv_data_nbx(state->worker, ucp_offered(offer), message->buffer,
+                                   message->got_bytes, &param));
+}
+
+static ucs_status_t ucp_arrived(void *context, const void *header, size_t header_bytes, void *data,
+                                size_t bytes, const ucp_am_recv_param_t *param)
+{
+    ucp_state_t    *state   = context;
+    tutti_arrival_t arrival = {.bytes = bytes, .data = data};
+
+    if (header_bytes != sizeof(arrival.header))
+        return UCS_OK;
+    memcpy(&arrival.header, header, sizeof(arrival.header));
+    if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
+        arrival.offer = (uintptr_t)data;
+    else if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA) && bytes > UCP_HELD_BYTES &&
+             !((uintptr_t)data & UCP_OFFER_HELD))
+        arrival.offer = (uintptr_t)data | UCP_OFFER_HELD;
+    state->arriving  = arrival.offer ? data : NULL;
+    const bool taken = tutti_message_arrived(state->core, state, &arrival);
+    const bool kept  = taken && state->arriving;
+    state->arriving  = NULL;
+    if (!taken)
+        tutti_message_lost(state->core, &arrival.header);
+    return kept ? UCS_INPROGRESS : UCS_OK;
+}
+
+static ucs_status_t ucp_check_arrived(void *context, const void *header, size_t header_bytes,
+                                      void *data, size_t bytes, const ucp_am_recv_param_t *param)
+{
+    (void)header, (void)header_bytes, (void)data, (void)bytes, (void)param;
+    ((ucp_state_t *)context)->check_arrived = true;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_listen(ucp_state_t *state)
+{
+    const ucp_am_recv_callback_t handlers[] = {
+        [UCP_ID_MESSAGE] = ucp_arrived, [UCP_ID_CHECK] = ucp_check_arrived};
+    ucs_status_t status = UCS_OK;
+    for (unsigned id = 0; id <= UCP_ID_CHECK && status == UCS_OK; id++)
+        status = ucp_worker_set_am_recv_handler(
+            state->worker,
+            &(ucp_am_handler_param_t){
+                .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                              UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+                .id    = id,
+                .flags = UCP_AM_FLAG_WHOLE_MSG,
+                .cb    = handlers[id],
+                .arg   = state});
+    return status;
+}
+
+/* UCX takes nothing back. A send ends when its receiver drops it, and a fetch when it has come. */
 void ucp_cancel(void *context, tutti_message_t *message)
 {
-    if (message->status == UCC_INPROGRESS && ucp_transfer(message)->receives)
-        ucp_request_cancel(((ucp_state_t *)context)->worker, ucp_transfer(message)->request);
-}
-
-void ucp_discard(void *context, uint64_t tag, uint64_t mask)
-{
-    const ucp_state_t        *state = context;
-    const ucp_request_param_t param = {0};
-    ucp_tag_recv_info_t       info;
-    for (ucp_tag_message_h found; (found = ucp_tag_probe_nb(state->worker, tag, mask, 1, &info));) {
-        ucs_status_ptr_t request = ucp_tag_msg_recv_nbx(state->worker, NULL, 0, found, &param);
-        if (UCS_PTR_IS_PTR(request))
-            ucp_request_free(request);
-    }
+    (void)context, (void)message;
 }
 
 bool ucp_progress(void *context)
@@ -196,22 +257,31 @@ bool ucp_progress(void *context)
     return ucp_worker_progress(((ucp_state_t *)context)->worker) > 0;
 }
 
-static bool ucp_is_sending(const ucp_state_t *state, const tutti_peer_t *peer)
+ucc_status_t ucp_arm(void *context, int *fd)
+{
+    const ucp_state_t *state = context;
+    return ucp_worker_get_efd(state->worker, fd) == UCS_OK &&
+                   ucp_worker_arm(state->worker) == UCS_OK
+               ? UCC_OK
+               : UCC_INPROGRESS;
+}
+
+static bool ucp_has_transfers(const ucp_state_t *state, const tutti_peer_t *peer)
 {
     ucp_transfer_t *transfer;
     LIST_FOREACH (transfer, &state->transfers, entry) {
-        if (!transfer->receives && TUTTI_OWNER(transfer, tutti_message_t, scratch)->peer == peer)
+        if (TUTTI_OWNER(transfer, tutti_message_t, scratch)->peer == peer)
             return true;
     }
     return false;
 }
 
-/* Only force ends a send that nobody receives, and UCX aborts if one is left. An endpoint outside
- * peer mode allows no force, and then goes with the worker. */
+/* Only force ends a transfer that the peer does not answer, and UCX aborts if one is left. An
+ * endpoint outside peer mode allows no force, and then goes with the worker. */
 static void ucp_close(ucp_state_t *state, const tutti_peer_t *peer, ucp_ep_h endpoint,
                       bool peer_mode)
 {
-    const bool                stuck   = peer->lost || ucp_is_sending(state, peer);
+    const bool                stuck   = peer->lost || ucp_has_transfers(state, peer);
     const bool                force   = stuck && peer_mode;
     const ucp_request_param_t param   = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                          .flags        = force ? UCP_EP_CLOSE_FLAG_FORCE : 0};
@@ -237,9 +307,7 @@ static void ucp_abandon(ucp_state_t *state, const tutti_peer_t *peer, bool detou
         next                     = LIST_NEXT(transfer, entry);
         if ((peer && message->peer != peer) || (message->detour && !detours_too))
             continue;
-        ucp_cancel(state, message);
-        if (message->status == UCC_INPROGRESS)
-            ucp_end(message, UCS_ERR_CANCELED);
+        ucp_end(message, UCS_ERR_CANCELED);
     }
 }
 
@@ -252,7 +320,7 @@ void ucp_peer_release(void *context, tutti_peer_t *peer)
     }
     /* Through shared memory, a living peer could still reach the buffers of messages that we end.
      */
-    if (!peer_mode && !peer->lost && ucp_is_sending(context, peer))
+    if (!peer_mode && !peer->lost && ucp_has_transfers(context, peer))
         return;
     if (peer->state)
         ucp_close(context, peer, peer->state, peer_mode);
@@ -281,5 +349,4 @@ void ucp_drain(ucp_state_t *state)
         free(closing);
     }
     ucp_abandon(state, NULL, true);
-    ucp_discard(state, 0, 0); /* Or UCX warns of them. */
 }

@@ -77,7 +77,7 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     const unsigned     peers  = tl->estimated_peers;
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME |
                                                (peers ? UCP_PARAM_FIELD_ESTIMATED_NUM_EPS : 0),
-                                 .features          = UCP_FEATURE_TAG,
+                                 .features          = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
                                  .estimated_num_eps = peers,
                                  .name              = "tutti"};
     ucp_config_t      *config;
@@ -87,6 +87,9 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     /* UCX's keepalives would close a connection during an outage that the core sits out. */
     if (!getenv("UCX_KEEPALIVE_INTERVAL"))
         status = ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
+    /* Active messages keep their order only on one rail. Large ones still use all. */
+    if (status == UCS_OK)
+        status = ucp_config_modify(config, "MAX_EAGER_RAILS", "1");
     /* Through shared memory, 16 KiB take 0.7 us eagerly, and 3.7 us by the rendezvous that UCX
      * would pick. It has had a threshold for that case alone since 1.17. */
     unsigned major, minor, release;
@@ -190,7 +193,9 @@ static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **con
     if ((status = state->links ? ucp_open_worker(state, &state->worker) : UCS_ERR_NO_MEMORY) !=
         UCS_OK)
         goto close_context;
-    if ((status = ucp_print_card(state, queues)) != UCS_OK)
+    state->core = params->context;
+    if ((status = ucp_listen(state)) != UCS_OK ||
+        (status = ucp_print_card(state, queues)) != UCS_OK)
         goto destroy_worker;
     state->mem_types = ucp_query_mem_types(state->context);
     *context         = state;
@@ -264,11 +269,12 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .describe         = ucp_describe,
     .progress         = ucp_progress,
     .send             = ucp_send,
-    .recv             = ucp_recv,
+    .fetch            = ucp_fetch,
     .cancel           = ucp_cancel,
-    .discard          = ucp_discard,
+    .drop             = ucp_drop,
     .peer_release     = ucp_peer_release,
     .check            = ucp_check,
+    .arm              = ucp_arm,
     .peer_divert      = ucp_peer_divert,
     .links_check      = ucp_links_check,
     .link_reset       = ucp_link_reset,

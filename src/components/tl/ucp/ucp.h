@@ -1,4 +1,4 @@
-/* TL UCP: messages over UCX's tag interface. */
+/* TL UCP: messages over UCX's active messages. */
 #ifndef TUTTI_TL_UCP_H
 #define TUTTI_TL_UCP_H
 
@@ -18,6 +18,7 @@ typedef struct {
 } ucp_card_t;
 
 typedef struct {
+    ucc_context_h core;
     ucp_context_h context;
     ucp_worker_h  worker;
     ucp_worker_h  checker;    /* During a check, */
@@ -27,22 +28,30 @@ typedef struct {
     ucp_links_t  *links;
     uint64_t      mem_types;
     bool          uses_tcp; /* It has no RDMA. */
+    bool          check_arrived;
+    void         *arriving; /* The offer whose handler runs, until it is dropped. */
     LIST_HEAD(, ucp_transfer) transfers;
     SLIST_HEAD(, ucp_closing) closings;
 } ucp_state_t;
+
+/* The ids of our active messages. */
+enum { UCP_ID_MESSAGE, UCP_ID_CHECK };
 
 extern const ucs_memory_type_t ucp_memory_types[UCC_MEMORY_TYPE_LAST];
 
 /* The TL's entries of these names. */
 bool         ucp_progress(void *context);
 void         ucp_send(void *context, tutti_message_t *message);
-void         ucp_recv(void *context, tutti_message_t *message);
+void         ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer);
 void         ucp_cancel(void *context, tutti_message_t *message);
-void         ucp_discard(void *context, uint64_t tag, uint64_t mask);
+void         ucp_drop(void *context, tutti_peer_t *peer, uintptr_t offer);
 void         ucp_peer_release(void *context, tutti_peer_t *peer);
 void         ucp_peer_divert(void *context, tutti_peer_t *peer);
 ucc_status_t ucp_check(void *context);
+ucc_status_t ucp_arm(void *context, int *fd);
 
+/* Sets the worker's handlers. */
+ucs_status_t ucp_listen(ucp_state_t *state);
 ucs_status_t ucp_open_worker(const ucp_state_t *state, ucp_worker_h *worker);
 void         ucp_check_end(ucp_state_t *state);
 

@@ -1,0 +1,42 @@
+/* Takes a request from its post to its end. All of it runs under the context's lock. */
+#ifndef TUTTI_CORE_SCHEDULE_H
+#define TUTTI_CORE_SCHEDULE_H
+
+#include "core/coll/request.h"
+
+/* Looks at shared memory in one poll, about 50 ns: an answer is seen 10 ns sooner for it. */
+#define TUTTI_SPINS 16
+
+static inline ucc_status_t tutti_schedule_poll_direct(const tutti_request_t *request, bool *moved)
+{
+    const tutti_team_tl_t *tl   = request->route->direct[request->stage];
+    ucc_team_h             team = request->team;
+    unsigned     spins = tl->polls || team->context->crowded || team->running > 1 ? 1 : TUTTI_SPINS;
+    ucc_status_t status;
+    do
+        status = tl->tl->coll_test(tl->state, &request->call, moved);
+    while (status == UCC_INPROGRESS && !*moved && --spins);
+    return status;
+}
+
+void tutti_schedule_post(tutti_request_t *request);
+
+/* Takes over a call from the fast path. Its first TL has given `verdict`, at its post or since. */
+void tutti_schedule_adopt(tutti_request_t *request, ucc_status_t verdict, bool posting);
+
+/* Takes the team's calls as far as they go, and returns whether any is left. */
+bool tutti_schedule_advance(ucc_team_h team, bool *moved);
+
+/* Ends the team's requests at once, since its context is going. */
+void tutti_schedule_abandon(ucc_team_h team);
+
+/* A part is a request on a subteam, which only its whole advances. `call` lacks its check. NULL if
+ * memory runs out. */
+tutti_request_t *tutti_part_create(tutti_request_t *whole, ucc_team_h subteam,
+                                   const tutti_call_t *call);
+/* An error comes at once, and abort must follow. After UCC_OK, release it. */
+ucc_status_t tutti_part_advance(tutti_request_t *part, bool *moved);
+/* Returns whether it has ended, and has been released. */
+bool tutti_part_abort(tutti_request_t *part, bool force);
+
+#endif

@@ -1,0 +1,38 @@
+/* The callers' own sends and receives. Each is one message. */
+#ifndef TUTTI_CORE_TRANSFER_H
+#define TUTTI_CORE_TRANSFER_H
+
+#include "core/coll/request.h"
+
+typedef struct tutti_transfer {
+    tutti_message_t message;
+    tutti_message_t receipt; /* That a send waits for. */
+    uint32_t        rank, tag;
+    char           *staging; /* In host memory, for a buffer that the transport does not take. */
+    double          deserted_at; /* When we saw that its peer has destroyed the team. */
+    bool            awaited;     /* A thread waits for it, so a late peer is worth a warning. */
+} tutti_transfer_t;
+
+/* Fills a fresh request. `type` is TUTTI_CALL_SEND or TUTTI_CALL_RECV. */
+ucc_status_t tutti_transfer_read(tutti_request_t *request, ucc_coll_type_t type,
+                                 const tutti_transfer_args_t *args);
+
+/* Before each post: finds the sequence that it has to queue in, if any. */
+ucc_status_t tutti_transfer_find_sequence(tutti_request_t *request, bool triggered);
+
+/* These return UCC_OK, UCC_INPROGRESS or an error. */
+ucc_status_t tutti_transfer_post(tutti_request_t *request);
+ucc_status_t tutti_transfer_test(tutti_request_t *request);
+/* The same, since a message that has come counts though its team has failed. */
+ucc_status_t tutti_transfer_abort(tutti_request_t *request, bool force);
+
+/* Whether it waits for something that will not wake it. */
+static inline bool tutti_transfer_needs_polling(const tutti_request_t *request)
+{
+    return request->call.type == TUTTI_CALL_RECV && request->transfer->message.status == UCC_OK;
+}
+
+/* Asks the receiver of an aborted send to drop it. */
+void tutti_transfer_recall(const tutti_request_t *request);
+
+#endif
