@@ -382,6 +382,26 @@ TEST_F(Outages, ARankThatWasGivenUpUnawaresIsToldSo)
     });
 }
 
+/* Rank 0's handshake has been acknowledged by rank 1's kernel, so it has nothing to retransmit. */
+TEST_F(Outages, WithinUcxsHandshakeAreSeenToo)
+{
+    job_over({0, 1}).run_bare([](Rank &rank) {
+        ASSERT_OK(rank.open_context());
+        rank.meet(false);
+        if (rank.id == 0) {
+            ASSERT_OK(rank.post_team(rank.by_map({0, 1}), &rank.world));
+            rank.poll_for(0.3);
+            rank.net().begin(outage_between(1));
+            stamp(rank);
+            EXPECT_EQ(UCC_ERR_IO_ERROR, rank.wait_team(&rank.world));
+            EXPECT_GT(since_stamp(rank), TIMEOUT);
+            EXPECT_LT(since_stamp(rank), TIMEOUT + SLACK + 1);
+            EXPECT_TRUE(mentions(rank.said(), {"cannot reach rank 1", "over eth0"}));
+        }
+        rank.meet(false);
+    });
+}
+
 /* TCP's own backoff would retry after 3.1 s and then only after 6.3 s, which is too late. */
 TEST_F(Outages, ShorterThanTheTimeoutCostOnlyTimeAndOneWarning)
 {

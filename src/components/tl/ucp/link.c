@@ -31,6 +31,8 @@
 #define LINK_SYN_SENT 2
 #define LINK_CLOSED   7
 #define LINK_LISTEN   10
+/* The most that UCX sends on an accepted socket during its handshake, with room to spare. */
+#define LINK_HANDSHAKE_BYTES 128
 /* For a retransmission to be answered. */
 #define LINK_ANSWER_SECONDS 0.5
 /* For a dying process to close its listeners too, once it has closed a connection. */
@@ -69,16 +71,20 @@ typedef struct link_watch {
     double             retried_at; /* When it had tried again after that, or 0. */
 } link_watch_t;
 
+/* A socket whose options we have changed, and what they were. */
+typedef struct {
+    int  fd, rto_max_ms, keepalive;
+    bool still; /* This scan has found that it must stay so. */
+} link_hurried_t;
+
 struct ucp_links {
     uint32_t            n_listeners;
     tutti_tcp_address_t listeners[LINK_MAX_LISTENERS];
     fd_set              foreign; /* Descriptors that listened before our worker was made. */
     LIST_HEAD(, link_watch) watches;
 
-    unsigned n_hurried;
-    struct {
-        int fd, rto_max_ms;
-    } hurried[LINK_MAX_HURRIED];
+    unsigned       n_hurried;
+    link_hurried_t hurried[LINK_MAX_HURRIED];
 
     double        verify_ends; /* 0 unless ucp_link_verify is under way. */
     unsigned      n_probes;
@@ -227,39 +233,59 @@ void *ucp_links_publish(ucp_links_t *links, void *address, size_t *bytes)
 
 /* ---- Retransmissions ---- */
 
-static int link_option(int fd, int option)
+static int link_option(int fd, int level, int option)
 {
     int       value  = -1;
     socklen_t length = sizeof(value);
-    return getsockopt(fd, IPPROTO_TCP, option, &value, &length) == 0 ? value : -1;
+    return getsockopt(fd, level, option, &value, &length) == 0 ? value : -1;
 }
 
-static void link_set_option(int fd, int option, int value)
+static void link_set_option(int fd, int level, int option, int value)
 {
-    setsockopt(fd, IPPROTO_TCP, option, &value, sizeof(value));
+    setsockopt(fd, level, option, &value, sizeof(value));
 }
 
-/* Until the next scan, the kernel leaves it to us to give up, and if it can, it retransmits each
- * second. Otherwise an outage of 55 s would stall the socket for 102 s. */
+/* Has the kernel try the socket each second, and leave it to us to give up. Otherwise an outage of
+ * 55 s would stall it for 102 s, and an idle one would never learn that its other end is closed. */
 static void link_hurry(ucp_links_t *links, int fd)
 {
-    if (links->n_hurried == LINK_MAX_HURRIED || link_option(fd, TCP_USER_TIMEOUT) != 0)
+    const int timeout = link_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT);
+    for (unsigned i = 0; i < links->n_hurried && timeout == LINK_ENDLESS_MS; i++)
+        links->hurried[i].still |= links->hurried[i].fd == fd;
+    if (timeout != 0 || links->n_hurried == LINK_MAX_HURRIED)
         return;
-    links->hurried[links->n_hurried].fd           = fd;
-    links->hurried[links->n_hurried++].rto_max_ms = link_option(fd, TCP_RTO_MAX_MS);
-    link_set_option(fd, TCP_USER_TIMEOUT, LINK_ENDLESS_MS);
-    link_set_option(fd, TCP_SYNCNT, INT8_MAX);
-    link_set_option(fd, TCP_RTO_MAX_MS, 1000);
+
+    link_hurried_t *hurried = &links->hurried[links->n_hurried++];
+    *hurried                = (link_hurried_t){.fd         = fd,
+                                               .rto_max_ms = link_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS),
+                                               .keepalive  = link_option(fd, SOL_SOCKET, SO_KEEPALIVE),
+                                               .still      = true};
+    link_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, LINK_ENDLESS_MS);
+    link_set_option(fd, IPPROTO_TCP, TCP_SYNCNT, INT8_MAX);
+    link_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, 1000);
+    if (hurried->keepalive) /* The user has asked UCX for it, with a period of their own. */
+        return;
+    link_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+    link_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    link_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
+/* Restores the sockets that link_hurry has not been given since the last call. */
 static void link_stop_hurrying(ucp_links_t *links)
 {
-    while (links->n_hurried) {
-        const int fd = links->hurried[--links->n_hurried].fd;
-        if (link_option(fd, TCP_USER_TIMEOUT) != LINK_ENDLESS_MS) /* UCX has closed that socket. */
+    for (unsigned i = links->n_hurried; i-- > 0;) {
+        link_hurried_t *hurried = &links->hurried[i];
+        const int       fd      = hurried->fd;
+        if (hurried->still) {
+            hurried->still = false;
             continue;
-        link_set_option(fd, TCP_RTO_MAX_MS, links->hurried[links->n_hurried].rto_max_ms);
-        link_set_option(fd, TCP_USER_TIMEOUT, 0);
+        }
+        if (link_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT) == LINK_ENDLESS_MS) { /* Else closed. */
+            link_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, hurried->keepalive);
+            link_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, hurried->rto_max_ms);
+            link_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+        }
+        *hurried = links->hurried[--links->n_hurried];
     }
 }
 
@@ -287,8 +313,10 @@ static socket_health_t link_health(const struct tcp_info *info)
 /* Whether the socket had stalled at the last scan, and has had nothing acknowledged since. */
 static bool link_still_stalled(const link_watch_t *watch, const link_socket_t *socket)
 {
-    return watch->previous.health == SOCKET_STALLED && socket->health >= SOCKET_SENDING &&
-           socket->fd == watch->previous.fd && socket->acked == watch->previous.acked;
+    const link_socket_t *previous = &watch->previous;
+    const bool answered = socket->answered_at > previous->answered_at + LINK_ANSWER_SECONDS;
+    return previous->health == SOCKET_STALLED && socket->fd == previous->fd &&
+           socket->acked == previous->acked && (socket->health >= SOCKET_SENDING || !answered);
 }
 
 static void link_consider(link_watch_t *watch, link_socket_t socket)
@@ -319,23 +347,25 @@ static void link_examine(ucp_links_t *links, const link_scan_t *scan, double now
         link_is_probe(links, scan->fd))
         return;
 
-    link_socket_t socket  = {.health      = link_health(info),
-                             .fd          = scan->fd,
-                             .accepted    = link_is_our_listener(links, &scan->local),
-                             .acked       = info->tcpi_bytes_acked,
-                             .tries       = link_tries(info),
-                             .answered_at = now - info->tcpi_last_ack_recv * 1e-3};
-    bool          watched = false;
+    link_socket_t socket   = {.health      = link_health(info),
+                              .fd          = scan->fd,
+                              .accepted    = link_is_our_listener(links, &scan->local),
+                              .acked       = info->tcpi_bytes_acked,
+                              .tries       = link_tries(info),
+                              .answered_at = now - info->tcpi_last_ack_recv * 1e-3};
+    bool          in_doubt = false;
     LIST_FOREACH (watch, &links->watches, entry) {
         const tutti_tcp_address_t *listener = link_match(scan, socket.accepted, watch->link->peer);
         if (!listener)
             continue;
         socket.listener = *listener;
         link_consider(watch, socket);
-        watched = true;
+        /* During UCX's handshake our messages wait, and nothing tries the socket. */
+        in_doubt |= socket.health == SOCKET_STALLED ||
+                    (socket.health == SOCKET_IDLE && watch->link->queued);
     }
-    /* Not the probes of a window: the kernel closes the socket after 15, however soon they come. */
-    if (watched && socket.health == SOCKET_STALLED && !info->tcpi_probes)
+    /* Not where it probes a window: the kernel closes it after 15 tries, however soon they come. */
+    if (in_doubt && (info->tcpi_unacked || !info->tcpi_notsent_bytes))
         link_hurry(links, scan->fd);
 }
 
@@ -351,9 +381,7 @@ static void link_stop_probing(link_watch_t *watch)
 static tutti_probe_state_t link_probe(link_watch_t *watch, double now)
 {
     const link_socket_t *worst = &watch->worst;
-    const bool needed = worst->health == SOCKET_STALLED || worst->health == SOCKET_WINDOW_FULL ||
-                        (worst->health != SOCKET_NONE && watch->link->queued);
-    if (!needed)
+    if (worst->health != SOCKET_STALLED && worst->health != SOCKET_WINDOW_FULL)
         return TUTTI_PROBE_CONNECTING;
     if (watch->probing && link_same_host(&watch->probe.to, &worst->listener))
         return tutti_probe_poll(&watch->probe, now);
@@ -431,25 +459,26 @@ void ucp_links_check(void *context, tutti_peer_link_t *first)
     link_watch_t *watch;
     link_scan_t   scan;
 
-    link_stop_hurrying(links);
     link_list_watches(links, first);
-    if (!first || !link_scan_begin(&scan))
-        return;
-    LIST_FOREACH (watch, &links->watches, entry) {
-        watch->previous = watch->worst;
-        watch->worst    = (link_socket_t){.health = SOCKET_NONE};
+    if (first && link_scan_begin(&scan)) {
+        LIST_FOREACH (watch, &links->watches, entry) {
+            watch->previous = watch->worst;
+            watch->worst    = (link_socket_t){.health = SOCKET_NONE};
+        }
+        while (link_scan_next(&scan))
+            link_examine(links, &scan, now);
+        LIST_FOREACH (watch, &links->watches, entry)
+            link_judge(watch, now);
     }
-    while (link_scan_next(&scan))
-        link_examine(links, &scan, now);
-    LIST_FOREACH (watch, &links->watches, entry)
-        link_judge(watch, now);
+    link_stop_hurrying(links);
 }
 
 /* Has the stalled sockets drop their data when they are closed. Else it would arrive when the link
  * returns, and half a handshake fails an assertion in the peer's UCX.
  *
  * Those that we have accepted are shut down here, so UCX tells whose they were. By itself it would
- * keep them open, even after we have closed their endpoints. */
+ * keep them open, even after we have closed their endpoints. But within its handshake it would
+ * connect anew instead. */
 bool ucp_link_reset(void *context, const tutti_peer_link_t *link)
 {
     const ucp_links_t  *links   = ((ucp_state_t *)context)->links;
@@ -465,10 +494,11 @@ bool ucp_link_reset(void *context, const tutti_peer_link_t *link)
         if (!hopeless || link_is_probe(links, scan.fd) || !link_match(&scan, accepted, link->peer))
             continue;
         setsockopt(scan.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
-        if (accepted)
+        if (accepted && scan.info.tcpi_bytes_acked > LINK_HANDSHAKE_BYTES)
             shutdown(scan.fd, SHUT_RDWR);
     }
-    return !watch->worst.accepted || watch->probe.state == TUTTI_PROBE_SILENT;
+    return !watch->worst.accepted || watch->worst.acked <= LINK_HANDSHAKE_BYTES ||
+           watch->probe.state == TUTTI_PROBE_SILENT;
 }
 
 void ucp_links_destroy(ucp_links_t *links)
