@@ -10,7 +10,12 @@ gtest_sources += \
 	test/gtest/api/host_test.cc \
 	test/gtest/api/lateness_test.cc \
 	test/gtest/api/outages_test.cc \
+	test/gtest/api/matching_test.cc \
+	test/gtest/api/overlap_test.cc \
 	test/gtest/api/requests_test.cc \
+	test/gtest/api/transfers_test.cc \
+	test/gtest/api/waiting_test.cc \
+	test/gtest/harness/transfer.h \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \
 	test/gtest/api/teams_test.cc \
