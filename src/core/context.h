@@ -103,7 +103,7 @@ struct ucc_context {
     void                *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
     void                *numbered_teams; /* A tree of those that have a number. */
     uint32_t             last_number;
-    uint32_t             receipts; /* The number of the last that a send has asked for. */
+    uint32_t             sends; /* The number of the callers' last. */
 
     tutti_messages_t messages;
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;

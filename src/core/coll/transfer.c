@@ -7,6 +7,7 @@
 #include "core/mem/buffers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool transfer_sends(const tutti_request_t *request)
 {
@@ -78,7 +79,7 @@ static void transfer_receipt_sent(tutti_message_t *receipt)
     free(receipt);
 }
 
-/* A send that wants a receipt has that one's number as its check. */
+/* A send's `history` is a number of its own, and its `check` says whether it wants a receipt. */
 void tutti_hook_send_arrived(ucc_context_h context, tutti_transport_t *transport,
                              const tutti_header_t *header)
 {
@@ -91,7 +92,7 @@ void tutti_hook_send_arrived(ucc_context_h context, tutti_transport_t *transport
         context->messages.lost = true;
         return;
     }
-    *receipt = (tutti_message_t){.header.key = {.kind = TUTTI_KEY_RECEIPT, .seq = header->check},
+    *receipt = (tutti_message_t){.header.key = {.kind = TUTTI_KEY_RECEIPT, .seq = header->history},
                                  .detour     = team->detour,
                                  .core.ended = transfer_receipt_sent};
     proc->receipts++;
@@ -146,10 +147,11 @@ static ucc_status_t transfer_send(const tutti_request_t *request, tutti_proc_t *
                    : tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a copy of %zu bytes",
                                 message->bytes);
     }
+    message->header.history = ++context->sends ? context->sends : ++context->sends;
     if (message->core.transport->tl->reach == TUTTI_REACH_ANY) {
-        message->header.check = ++context->receipts ? context->receipts : ++context->receipts;
+        message->header.check = true;
         *receipt              = (tutti_message_t){
-                         .header.key = {.kind = TUTTI_KEY_RECEIPT, .seq = message->header.check},
+                         .header.key = {.kind = TUTTI_KEY_RECEIPT, .seq = message->header.history},
                          .detour     = message->detour,
                          .core       = message->core};
         tutti_message_recv(context, proc, receipt);
@@ -173,6 +175,7 @@ ucc_status_t tutti_transfer_post(tutti_request_t *request)
         tutti_request_leave_sequence(request);
     request->state           = TUTTI_REQUEST_TRANSFER;
     transfer->deserted_at    = 0;
+    transfer->recalled       = false;
     transfer->receipt.status = UCC_OK;
     message->status          = UCC_ERR_IO_ERROR;
     message->mem_type        = buffer->mem_type;
@@ -248,6 +251,16 @@ ucc_status_t tutti_transfer_test(tutti_request_t *request)
     return status == UCC_OK ? transfer_finish(request, status) : status;
 }
 
+/* The receiver must drop the offer of an aborted send, or a later receive would take it. */
+static void transfer_recall(const tutti_request_t *request)
+{
+    const tutti_message_t *message = &request->transfer->message;
+    if (transfer_sends(request) && message->status == UCC_INPROGRESS &&
+        !request->transfer->recalled)
+        tutti_control_recall(request->team, tutti_proc_of(message->peer), &message->header);
+    request->transfer->recalled = true;
+}
+
 ucc_status_t tutti_transfer_abort(tutti_request_t *request, bool force)
 {
     ucc_context_h     context  = request->team->context;
@@ -259,6 +272,7 @@ ucc_status_t tutti_transfer_abort(tutti_request_t *request, bool force)
         transfer->message.got_bytes <= transfer->message.bytes &&
         tutti_transfer_test(request) == UCC_OK)
         return UCC_OK;
+    transfer_recall(request);
     tutti_message_cancel(context, &transfer->receipt);
     tutti_message_cancel(context, &transfer->message);
     if (transfer->message.status == UCC_INPROGRESS && force)
@@ -270,9 +284,18 @@ ucc_status_t tutti_transfer_abort(tutti_request_t *request, bool force)
     return force ? request->failure : UCC_INPROGRESS;
 }
 
-void tutti_transfer_recall(const tutti_request_t *request)
+void tutti_transfer_hear_recall(ucc_context_h context, const tutti_header_t *header)
 {
-    const tutti_message_t *message = &request->transfer->message;
-    if (transfer_sends(request) && message->status == UCC_INPROGRESS)
-        tutti_control_recall(request->team, tutti_proc_of(message->peer), &message->header);
+    ucc_team_h team =
+        header->key.kind == TUTTI_KEY_SEND ? tutti_team_numbered(context, header->key.team) : NULL;
+    tutti_request_t *request = team ? TAILQ_FIRST(&team->tagged) : NULL;
+    while (request &&
+           (request->state != TUTTI_REQUEST_TRANSFER || !request->transfer->message.core.fetched ||
+            memcmp(&request->transfer->message.header, header, sizeof(*header)) != 0))
+        request = TAILQ_NEXT(request, entry);
+    if (request)
+        tutti_request_fail(
+            request, tutti_fail(UCC_ERR_TIMED_OUT,
+                                "rank %u's receive fails, since rank %u has given up its send",
+                                team->rank, header->key.source));
 }

@@ -10,7 +10,8 @@ typedef struct tutti_transfer {
     uint32_t        rank, tag;
     char           *staging; /* In host memory, for a buffer that the transport does not take. */
     double          deserted_at; /* When we saw that its peer has destroyed the team. */
-    bool            awaited;     /* A thread waits for it, so a late peer is worth a warning. */
+    bool            recalled;
+    bool            awaited; /* A thread waits for it, so a late peer is worth a warning. */
 } tutti_transfer_t;
 
 /* Fills a fresh request. `type` is TUTTI_CALL_SEND or TUTTI_CALL_RECV. */
@@ -32,7 +33,7 @@ static inline bool tutti_transfer_needs_polling(const tutti_request_t *request)
     return request->call.type == TUTTI_CALL_RECV && request->transfer->message.status == UCC_OK;
 }
 
-/* Asks the receiver of an aborted send to drop it. */
-void tutti_transfer_recall(const tutti_request_t *request);
+/* Fails the receive, if there is one, that is fetching a send which has been recalled. */
+void tutti_transfer_hear_recall(ucc_context_h context, const tutti_header_t *header);
 
 #endif

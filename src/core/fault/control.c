@@ -2,7 +2,7 @@
  * lost for want of memory is sent again by a later tick. */
 #include "core/fault/control.h"
 
-#include "core/coll/sequence.h"
+#include "core/coll/transfer.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
@@ -333,6 +333,7 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
         break;
     case CONTROL_RECALL:
         tutti_messages_drop(context, &packet.call);
+        tutti_transfer_hear_recall(context, &packet.call);
         break;
     case CONTROL_NEWS:
         if (packet.subject) /* A team that is being made may have no id yet. */

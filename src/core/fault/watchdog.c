@@ -301,8 +301,7 @@ void tutti_watchdog_time_out(tutti_request_t *request, const char *what)
 
 static void watchdog_recall(const tutti_request_t *request)
 {
-    if (request->state == TUTTI_REQUEST_TRANSFER)
-        tutti_transfer_recall(request);
+
     if (request->run)
         tutti_run_recall(request);
     for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++) {

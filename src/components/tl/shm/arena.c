@@ -20,14 +20,53 @@ uint64_t shm_floor_refresh(shm_team_t *team)
     return team->floor = floor;
 }
 
-void shm_leases_end(shm_team_t *team, uint64_t seq)
+static bool arena_rank_has_ended(const shm_team_t *team, uint32_t rank, uint32_t slot, uint64_t seq)
 {
-    while (team->n_leases && team->leases[team->first_lease].seq <= seq) {
-        team->context->leased &= ~team->leases[team->first_lease].blocks;
-        team->first_lease = (team->first_lease + 1) % SHM_SLOTS;
-        if (--team->n_leases == 0)
-            LIST_REMOVE(team, entry);
+    return seq <= TUTTI_ACQUIRE(team->params->pulses[rank].ended) ||
+           seq <= TUTTI_ACQUIRE(team->blocks[rank].ended[slot]);
+}
+
+bool shm_has_ended(shm_team_t *team, uint32_t reader, uint32_t slot, uint64_t seq)
+{
+    if (reader != SHM_EVERYONE && team->size > 2)
+        return arena_rank_has_ended(team, reader, slot, seq);
+    if (seq <= shm_floor_refresh(team))
+        return true;
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        if (rank != team->rank && !arena_rank_has_ended(team, rank, slot, seq))
+            return false;
     }
+    return true;
+}
+
+static void arena_release(shm_call_t *state)
+{
+    shm_team_t *team = state->team;
+    team->context->leased &= ~state->lease.blocks;
+    state->lease.blocks = 0;
+    if (!(team->leases &= ~(1U << state->slot)))
+        LIST_REMOVE(team, entry);
+}
+
+typedef enum { ARENA_AT_HAND, ARENA_ASK_PEERS, ARENA_ALL } arena_effort_t;
+
+/* Our own call may still write its window, even if its readers have failed. */
+static void arena_release_ended(shm_team_t *team, arena_effort_t effort)
+{
+    for (uint32_t leases = team->leases; leases; leases &= leases - 1) {
+        shm_call_t    *state = &team->calls[__builtin_ctz(leases)];
+        const uint64_t seq   = state->lease.seq;
+        if (effort == ARENA_ALL ||
+            (state->seq != seq &&
+             (seq <= team->floor ||
+              (effort == ARENA_ASK_PEERS && shm_has_ended(team, SHM_EVERYONE, state->slot, seq)))))
+            arena_release(state);
+    }
+}
+
+void shm_leases_reclaim(shm_team_t *team, bool all)
+{
+    arena_release_ended(team, all ? ARENA_ALL : ARENA_ASK_PEERS);
 }
 
 /* The lowest run of `count` free blocks, or 0. A call takes at most half of what is free, so that
@@ -50,11 +89,19 @@ static void arena_reclaim(shm_context_t *context)
 {
     for (shm_team_t *team = LIST_FIRST(&context->tenants), *next; team; team = next) {
         next = LIST_NEXT(team, entry);
-        /* Its own running call may still write the window, even if its readers have failed. */
-        const uint64_t own    = TUTTI_ACQUIRE(team->params->pulses[team->rank].ended);
-        const uint64_t others = shm_floor_refresh(team);
-        shm_leases_end(team, MIN(own, others));
+        arena_release_ended(team, ARENA_ASK_PEERS);
     }
+}
+
+/* The readers of an earlier call are sure to finish. Those of a later call, or of another team's,
+ * may be waiting for this one. */
+static bool arena_earlier_lease(const shm_team_t *team, uint64_t seq)
+{
+    for (uint32_t leases = team->leases; leases; leases &= leases - 1) {
+        if (team->calls[__builtin_ctz(leases)].lease.seq < seq)
+            return true;
+    }
+    return false;
 }
 
 /* Copies are fastest between addresses that are alike in their cache line, and far apart in their
@@ -64,23 +111,25 @@ static size_t arena_skew(const tutti_call_t *call)
     return ((uintptr_t)call->src.base + ARENA_PAGE / 2) % ARENA_PAGE & ~(size_t)15;
 }
 
-bool shm_lease_take(shm_team_t *team, const tutti_call_t *call, size_t *bytes, uint32_t *place)
+bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, uint32_t *place)
 {
+    shm_team_t    *team    = state->team;
     shm_context_t *context = team->context;
     unsigned       count   = (unsigned)howmany(*bytes + ARENA_PAGE, SHM_BLOCK_BYTES);
 
     /* Leases end only when they must, so calls go round the arena. Lines that readers touched long
-     * ago are 3 to 5% quicker to write. */
-    uint64_t blocks = team->n_leases < SHM_SLOTS ? arena_find(context->leased, count) : 0;
+     * ago are 3 to 5% quicker to write. The slot is free, and so is its last window. */
+    if (state->lease.blocks)
+        arena_release(state);
+    uint64_t blocks = arena_find(context->leased, count);
     if (!blocks) {
-        shm_leases_end(team, team->floor);
-        blocks = team->n_leases < SHM_SLOTS ? arena_find(context->leased, count) : 0;
+        arena_release_ended(team, ARENA_AT_HAND);
+        blocks = arena_find(context->leased, count);
     }
     if (TUTTI_UNLIKELY(!blocks)) {
         arena_reclaim(context);
         blocks = arena_find(context->leased, count);
-        /* Our own team's readers are sure to finish. Another team's may be waiting for us. */
-        if (team->n_leases == SHM_SLOTS || (!blocks && team->n_leases))
+        if (!blocks && arena_earlier_lease(team, call->seq))
             return false;
         while (!blocks && (count /= 2))
             blocks = arena_find(context->leased, count);
@@ -90,23 +139,25 @@ bool shm_lease_take(shm_team_t *team, const tutti_call_t *call, size_t *bytes, u
         return true;
     *place = (uint32_t)((size_t)__builtin_ctzll(blocks) * SHM_BLOCK_BYTES + arena_skew(call));
     context->leased |= blocks;
-    if (team->n_leases == 0)
+    if (!team->leases)
         LIST_INSERT_HEAD(&context->tenants, team, entry);
-    team->leases[(team->first_lease + team->n_leases++) % SHM_SLOTS] =
-        (shm_lease_t){call->seq, blocks, count};
+    team->leases |= 1U << state->slot;
+    state->lease = (shm_lease_t){call->seq, blocks, count};
     return true;
 }
 
-void shm_prefetch_next(const shm_team_t *team, const tutti_call_t *call, size_t bytes)
+void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t bytes)
 {
-    const shm_lease_t *last = &team->leases[(team->first_lease + team->n_leases - 1) % SHM_SLOTS];
+    const shm_team_t  *team = state->team;
+    const shm_lease_t *last = &state->lease;
     const bool         idle = call->type & (SHM_FROM_ROOT | SHM_TO_ROOT);
 
     TUTTI_PREFETCH_WRITE(*team->params->next_write);
-    if (!team->n_leases || last->seq != call->seq ||
+    if (last->seq != call->seq ||
         (bytes > ARENA_PREFETCH_BYTES && (!idle || shm_gauge_needs_next(team, bytes))))
         return;
-    uint64_t next = team->n_leases < SHM_SLOTS ? arena_find(team->context->leased, last->count) : 0;
+    uint64_t next = arena_find(
+        team->context->leased & ~team->calls[shm_next_slot(state)].lease.blocks, last->count);
     if (!next && !(next = arena_find(last->blocks, last->count)))
         return;
     const char *window =

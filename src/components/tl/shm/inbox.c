@@ -1,8 +1,9 @@
 /* Messages between contexts. Each has a ring of cells that any near peer may fill, and that it
  * empties whenever it is polled, so no message waits for another's receiver.
  *
- * A short message is one cell. A longer one is offered, and flows once its receiver has granted it.
- * Nobody touches another process's buffers, so any message can be cancelled at once. */
+ * A short message is one record in a cell. A longer one is offered, and flows in pieces once its
+ * receiver has granted it. Records that have had to wait for room share a cell. Nobody touches
+ * another process's buffers, so any message can be cancelled at once. */
 #include "components/tl/shm/inbox.h"
 
 #include "utils/macros.h"
@@ -11,28 +12,33 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#define INBOX_DATA_BYTES (SHM_CELL_BYTES - sizeof(uint64_t) - sizeof(inbox_head_t))
+#define INBOX_ROOM       (SHM_CELL_BYTES - sizeof(uint64_t))
+#define INBOX_DATA_BYTES (INBOX_ROOM - sizeof(inbox_record_t))
+/* An offer's handle is its sender's ticket, with a bit that keeps it from being 0. */
+#define INBOX_OFFERED ((uintptr_t)1 << 32)
 
 typedef enum { INBOX_WHOLE, INBOX_OFFER, INBOX_GRANT, INBOX_PIECE } inbox_kind_t;
 typedef enum { INBOX_FREE, INBOX_CLAIMED, INBOX_FULL, INBOX_VOID } inbox_phase_t;
 
-typedef struct {
-    uint64_t bytes; /* Of the message, or of the piece. */
+/* With the cell's state and 8 bytes of data, it fills one cache line. */
+typedef struct __attribute__((may_alias)) {
+    uint8_t  kind;
+    bool     more;   /* Another record follows in this cell. */
+    uint16_t bytes;  /* Of `data`. That of an offer or a grant is the message's length. */
+    uint32_t ticket; /* Of the transfer that sends it. */
     union {
         tutti_header_t header; /* Of a whole message or an offer. */
         uint32_t target; /* Of a grant or a piece: the ticket of the transfer that it is for. */
     };
-    uint32_t     ticket; /* Of the transfer that sends the cell. */
-    inbox_kind_t kind;
-} inbox_head_t;
+    char data[];
+} inbox_record_t;
 
 typedef struct {
     /* The lap (30 bits), the phase (2) and the claimer (32). A sender claims a cell with a
      * compare-and-swap and marks it full with release order; the owner frees it for the next lap.
      */
-    uint64_t     state;
-    inbox_head_t head;
-    char         data[INBOX_DATA_BYTES];
+    uint64_t state;
+    char     records[INBOX_ROOM];
 } inbox_cell_t;
 
 typedef struct {
@@ -44,21 +50,30 @@ typedef struct {
 typedef struct __attribute__((may_alias)) inbox_transfer {
     TAILQ_ENTRY(inbox_transfer) entry;
     struct inbox_queue *queue;
-    inbox_kind_t        next; /* The cell that it has to send. */
+    inbox_kind_t        next; /* The record that it has to send. */
     uint32_t            ticket, peer_ticket;
     size_t              done, bytes;
 } inbox_transfer_t;
 
 typedef TAILQ_HEAD(inbox_queue, inbox_transfer) inbox_queue_t;
 
+/* What waits to be sent to one peer. It is that peer's `state`. */
+typedef struct inbox_outbox {
+    LIST_ENTRY(inbox_outbox) entry; /* While it has something to send. */
+    bool          listed;
+    tutti_peer_t *peer;
+    inbox_queue_t records, pieces; /* To send. Pieces go last, so short messages pass long ones. */
+} inbox_outbox_t;
+
 struct shm_inbox {
     inbox_ring_t *ring;
     uint64_t      head;
+    size_t        taken; /* Bytes of the cell at `head`, if memory ran out within it. */
     uint32_t      id, tickets;
     ucc_context_h core;
-    void         *state;   /* The TL's. */
-    inbox_queue_t sending; /* These have a cell to send, */
-    inbox_queue_t waiting; /* and these wait for a grant or for pieces. */
+    void         *state; /* The TL's. */
+    LIST_HEAD(, inbox_outbox) sending;
+    inbox_queue_t waiting; /* For a grant, or for pieces. */
 };
 
 static uint64_t inbox_state(uint64_t position, inbox_phase_t phase, uint32_t claimer)
@@ -74,6 +89,11 @@ static inbox_transfer_t *inbox_transfer(tutti_message_t *message)
 static tutti_message_t *inbox_message(inbox_transfer_t *transfer)
 {
     return TUTTI_OWNER(transfer, tutti_message_t, scratch);
+}
+
+static size_t inbox_record_bytes(size_t data_bytes)
+{
+    return sizeof(inbox_record_t) + roundup(data_bytes, sizeof(uint64_t));
 }
 
 static void inbox_move(inbox_transfer_t *transfer, inbox_queue_t *queue)
@@ -92,92 +112,120 @@ static void inbox_end(inbox_transfer_t *transfer, ucc_status_t status)
 
 /* ---- Sending ---- */
 
-/* Returns false if the peer's ring is full. */
-static bool inbox_write(const shm_inbox_t *inbox, const tutti_peer_t *peer, inbox_head_t head,
-                        const void *data, size_t bytes)
+/* NULL if the ring is full. `*full` is the state to give the cell once it is written. */
+static inbox_cell_t *inbox_claim(const shm_inbox_t *inbox, inbox_ring_t *ring, uint64_t *full)
 {
-    inbox_ring_t *ring = peer->shared;
     for (;;) {
-        uint64_t       position = TUTTI_ACQUIRE(ring->tail);
-        inbox_cell_t  *cell     = &ring->cells[position % SHM_CELLS];
-        uint64_t       state    = inbox_state(position, INBOX_FREE, 0);
-        const uint64_t full     = inbox_state(position, INBOX_FULL, 0);
-        const bool     claimed  = __atomic_compare_exchange_n(
-                 &cell->state, &state, inbox_state(position, INBOX_CLAIMED, inbox->id), false,
-                 __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
+        uint64_t      position = TUTTI_ACQUIRE(ring->tail);
+        inbox_cell_t *cell     = &ring->cells[position % SHM_CELLS];
+        uint64_t      state    = inbox_state(position, INBOX_FREE, 0);
+        const bool    claimed  = __atomic_compare_exchange_n(
+                &cell->state, &state, inbox_state(position, INBOX_CLAIMED, inbox->id), false,
+                __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
         if (!claimed && state >> 34 == inbox_state(position - SHM_CELLS, INBOX_FREE, 0) >> 34)
-            return false;
+            return NULL;
+        *full = inbox_state(position, INBOX_FULL, 0);
         __atomic_compare_exchange_n(&ring->tail, &position, position + 1, false, __ATOMIC_RELEASE,
                                     __ATOMIC_RELAXED);
-        if (!claimed)
-            continue;
-        cell->head = head;
-        if (bytes)
-            memcpy(cell->data, data, bytes);
-        TUTTI_RELEASE(cell->state, full);
-        tutti_peer_wake(peer);
-        return true;
+        if (claimed)
+            return cell;
     }
 }
 
-typedef enum { INBOX_NO_ROOM, INBOX_SENT, INBOX_SENT_LAST } inbox_step_t;
+static size_t inbox_data_bytes(const inbox_transfer_t *transfer)
+{
+    return transfer->next == INBOX_OFFER || transfer->next == INBOX_GRANT
+               ? sizeof(transfer->bytes)
+               : MIN(transfer->bytes - transfer->done, INBOX_DATA_BYTES);
+}
 
-/* Sends the transfer's next cell. */
-static inbox_step_t inbox_step(shm_inbox_t *inbox, inbox_transfer_t *transfer)
+/* Writes the transfer's next record, and moves the transfer on. */
+static void inbox_write(shm_inbox_t *inbox, inbox_transfer_t *transfer, inbox_record_t *record)
 {
     const tutti_message_t *message = inbox_message(transfer);
-    inbox_head_t head  = {transfer->bytes, {message->header}, transfer->ticket, transfer->next};
-    size_t       bytes = 0;
+    const size_t           bytes   = inbox_data_bytes(transfer);
+    const bool             carries = transfer->next == INBOX_WHOLE || transfer->next == INBOX_PIECE;
 
+    if (bytes)
+        memcpy(record->data,
+               carries ? (char *)message->buffer + transfer->done : (char *)&transfer->bytes,
+               bytes);
+    record->kind   = (uint8_t)transfer->next;
+    record->more   = false;
+    record->bytes  = (uint16_t)bytes;
+    record->ticket = transfer->ticket;
     if (transfer->next >= INBOX_GRANT)
-        head.target = transfer->peer_ticket;
-    if (transfer->next == INBOX_WHOLE || transfer->next == INBOX_PIECE)
-        head.bytes = bytes = MIN(transfer->bytes - transfer->done, INBOX_DATA_BYTES);
-    if (!inbox_write(inbox, message->peer, head,
-                     bytes ? (char *)message->buffer + transfer->done : NULL, bytes))
-        return INBOX_NO_ROOM;
-    transfer->done += bytes;
+        record->target = transfer->peer_ticket;
+    else
+        record->header = message->header;
+    transfer->done += carries ? bytes : 0;
     if (transfer->done == transfer->bytes)
         inbox_end(transfer, UCC_OK);
-    else if (bytes)
-        return INBOX_SENT;
-    else
+    else if (!carries)
         inbox_move(transfer, &inbox->waiting);
-    return INBOX_SENT_LAST;
 }
 
-/* Cells to one peer leave in order: once one has found no room, its peer's `state` says so. */
-static bool inbox_flush(shm_inbox_t *inbox)
+static inbox_transfer_t *inbox_next(const inbox_outbox_t *outbox)
 {
-    inbox_transfer_t *transfer, *next;
-    bool              moved = false;
+    return TAILQ_FIRST(TAILQ_EMPTY(&outbox->records) ? &outbox->pieces : &outbox->records);
+}
 
-    TAILQ_FOREACH (transfer, &inbox->sending, entry)
-        inbox_message(transfer)->peer->state = NULL;
-    for (transfer = TAILQ_FIRST(&inbox->sending); transfer; transfer = next) {
-        tutti_peer_t *peer = inbox_message(transfer)->peer;
-        next               = TAILQ_NEXT(transfer, entry);
-        for (inbox_step_t step = INBOX_SENT; !peer->state && step == INBOX_SENT;) {
-            step = inbox_step(inbox, transfer);
-            moved |= step != INBOX_NO_ROOM;
-            peer->state = step == INBOX_NO_ROOM ? inbox : NULL;
+/* Fills up to a ring of the peer's cells, and returns whether there was room for any. */
+static bool inbox_flush(shm_inbox_t *inbox, inbox_outbox_t *outbox)
+{
+    inbox_ring_t *ring = outbox->peer->shared;
+    inbox_cell_t *cell;
+    uint64_t      full;
+    unsigned      cells = 0;
+
+    for (; cells < SHM_CELLS && inbox_next(outbox) && (cell = inbox_claim(inbox, ring, &full));
+         cells++) {
+        inbox_record_t *record = NULL;
+        size_t          at     = 0;
+        for (inbox_transfer_t *transfer;
+             (transfer = inbox_next(outbox)) &&
+             at + inbox_record_bytes(inbox_data_bytes(transfer)) <= INBOX_ROOM;
+             at += inbox_record_bytes(record->bytes)) {
+            if (record)
+                record->more = true;
+            inbox_write(inbox, transfer, record = (inbox_record_t *)(cell->records + at));
         }
+        TUTTI_RELEASE(cell->state, full);
+        tutti_peer_wake(outbox->peer);
     }
-    return moved;
+    const bool left = inbox_next(outbox);
+    if (left && !outbox->listed)
+        LIST_INSERT_HEAD(&inbox->sending, outbox, entry);
+    else if (!left && outbox->listed)
+        LIST_REMOVE(outbox, entry);
+    outbox->listed = left;
+    return cells;
+}
+
+static inbox_outbox_t *inbox_outbox(tutti_peer_t *peer)
+{
+    inbox_outbox_t *outbox = peer->state;
+    if (TUTTI_LIKELY(outbox) || !(outbox = peer->state = calloc(1, sizeof(*outbox))))
+        return outbox;
+    outbox->peer = peer;
+    TAILQ_INIT(&outbox->records);
+    TAILQ_INIT(&outbox->pieces);
+    return outbox;
 }
 
 static void inbox_start(shm_inbox_t *inbox, inbox_transfer_t *transfer)
 {
-    const tutti_peer_t *peer = inbox_message(transfer)->peer;
-    if (!peer || !peer->shared) {
+    tutti_peer_t   *peer   = inbox_message(transfer)->peer;
+    inbox_outbox_t *outbox = peer && peer->shared ? inbox_outbox(peer) : NULL;
+    if (outbox) {
+        inbox_move(transfer, transfer->next == INBOX_PIECE ? &outbox->pieces : &outbox->records);
+        inbox_flush(inbox, outbox);
+    } else if (peer && peer->shared) {
+        inbox_end(transfer, tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for messages to a peer"));
+    } else {
         inbox_end(transfer,
                   tutti_fail(UCC_ERR_NO_RESOURCE, "a peer's shared memory is not mapped here"));
-        return;
     }
-    const bool first = TAILQ_EMPTY(&inbox->sending);
-    inbox_move(transfer, &inbox->sending);
-    if (first)
-        inbox_step(inbox, transfer);
 }
 
 void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message)
@@ -190,9 +238,6 @@ void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message)
 }
 
 /* ---- Receiving ---- */
-
-/* An offer's handle is its sender's ticket, with a bit that keeps it from being 0. */
-#define INBOX_OFFERED ((uintptr_t)1 << 32)
 
 void shm_inbox_fetch(shm_inbox_t *inbox, tutti_message_t *message, uintptr_t offer)
 {
@@ -216,80 +261,102 @@ void shm_inbox_drop(shm_inbox_t *inbox, tutti_peer_t *peer, uintptr_t offer)
         return;
     *refusal =
         (tutti_message_t){.status = UCC_INPROGRESS, .peer = peer, .core.ended = inbox_refused};
-    *inbox_transfer(refusal) =
-        (inbox_transfer_t){.next = INBOX_GRANT, .peer_ticket = (uint32_t)offer};
-    inbox_move(inbox_transfer(refusal), &inbox->sending);
-}
-
-/* Returns false if the cell must stay, for want of memory. */
-static bool inbox_arrive(const shm_inbox_t *inbox, const inbox_cell_t *cell)
-{
-    const tutti_arrival_t arrival = {
-        cell->head.header, cell->head.bytes, cell->data,
-        cell->head.kind == INBOX_OFFER ? INBOX_OFFERED | cell->head.ticket : 0};
-    return tutti_message_arrived(inbox->core, inbox->state, &arrival);
+    shm_inbox_fetch(inbox, refusal, offer);
 }
 
 /* A grant or a piece for a transfer that has been cancelled finds no ticket, and is dropped. */
-static void inbox_resume(shm_inbox_t *inbox, const inbox_cell_t *cell)
+static void inbox_resume(shm_inbox_t *inbox, const inbox_record_t *record)
 {
-
     inbox_transfer_t *transfer;
     TAILQ_FOREACH (transfer, &inbox->waiting, entry) {
-        if (transfer->ticket == cell->head.target)
+        if (transfer->ticket == record->target)
             break;
     }
     if (!transfer)
         return;
-    if (cell->head.kind == INBOX_GRANT) {
+    if (record->kind == INBOX_GRANT) {
         transfer->next        = INBOX_PIECE;
-        transfer->peer_ticket = cell->head.ticket;
-        transfer->bytes       = cell->head.bytes;
-        inbox_move(transfer, &inbox->sending);
+        transfer->peer_ticket = record->ticket;
+        memcpy(&transfer->bytes, record->data, sizeof(transfer->bytes));
     } else {
-        memcpy((char *)inbox_message(transfer)->buffer + transfer->done, cell->data,
-               cell->head.bytes);
-        transfer->done += cell->head.bytes;
+        memcpy((char *)inbox_message(transfer)->buffer + transfer->done, record->data,
+               record->bytes);
+        transfer->done += record->bytes;
     }
     if (transfer->done == transfer->bytes)
         inbox_end(transfer, UCC_OK);
+    else if (record->kind == INBOX_GRANT)
+        inbox_start(inbox, transfer);
+}
+
+/* Returns false if the record must stay, for want of memory. */
+static bool inbox_read(shm_inbox_t *inbox, const inbox_record_t *record)
+{
+    if (record->kind >= INBOX_GRANT) {
+        inbox_resume(inbox, record);
+        return true;
+    }
+    tutti_arrival_t arrival = {record->header, record->bytes, record->data, 0};
+    if (record->kind == INBOX_OFFER) {
+        memcpy(&arrival.bytes, record->data, sizeof(arrival.bytes));
+        arrival.offer = INBOX_OFFERED | record->ticket;
+    }
+    return tutti_message_arrived(inbox->core, inbox->state, &arrival);
+}
+
+static bool inbox_read_cell(shm_inbox_t *inbox, const inbox_cell_t *cell)
+{
+    for (bool more = true; more;) {
+        const inbox_record_t *record = (const inbox_record_t *)(cell->records + inbox->taken);
+        if (!inbox_read(inbox, record))
+            return false;
+        more         = record->more;
+        inbox->taken = more ? inbox->taken + inbox_record_bytes(record->bytes) : 0;
+    }
+    return true;
 }
 
 bool shm_inbox_progress(shm_inbox_t *inbox)
 {
     const uint64_t first = inbox->head;
+    bool           moved = false;
     while (inbox->head - first < SHM_CELLS) {
         inbox_cell_t       *cell  = &inbox->ring->cells[inbox->head % SHM_CELLS];
         const inbox_phase_t phase = TUTTI_ACQUIRE(cell->state) >> 32 & 3;
-        if (phase < INBOX_FULL)
-            break;
-        if (phase == INBOX_FULL && cell->head.kind >= INBOX_GRANT)
-            inbox_resume(inbox, cell);
-        else if (phase == INBOX_FULL && !inbox_arrive(inbox, cell))
+        if (phase < INBOX_FULL || (phase == INBOX_FULL && !inbox_read_cell(inbox, cell)))
             break;
         TUTTI_RELEASE(cell->state, inbox_state(inbox->head++ + SHM_CELLS, INBOX_FREE, 0));
     }
-    return (!TAILQ_EMPTY(&inbox->sending) && inbox_flush(inbox)) || inbox->head != first;
+    for (inbox_outbox_t *outbox = LIST_FIRST(&inbox->sending), *next; outbox; outbox = next) {
+        next = LIST_NEXT(outbox, entry);
+        moved |= inbox_flush(inbox, outbox);
+    }
+    return moved || inbox->head != first;
 }
 
 bool shm_inbox_is_blocked(const shm_inbox_t *inbox)
 {
-    return !TAILQ_EMPTY(&inbox->sending);
+    return !LIST_EMPTY(&inbox->sending);
 }
 
 /* ---- Ending early ---- */
 
 void shm_inbox_cancel(tutti_message_t *message)
 {
-    if (message->status == UCC_INPROGRESS)
-        inbox_end(inbox_transfer(message), UCC_ERR_IO_ERROR);
+    inbox_end(inbox_transfer(message), UCC_ERR_IO_ERROR);
 }
 
-void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer)
+static void inbox_end_all(const inbox_queue_t *queue, const tutti_peer_t *peer)
 {
-    inbox_queue_t *const queues[] = {&inbox->sending, &inbox->waiting};
+    for (inbox_transfer_t *transfer = TAILQ_FIRST(queue), *next; transfer; transfer = next) {
+        next = TAILQ_NEXT(transfer, entry);
+        if (inbox_message(transfer)->peer == peer)
+            inbox_end(transfer, UCC_ERR_IO_ERROR);
+    }
+}
 
-    shm_inbox_progress(inbox); /* What it has sent still counts. */
+void shm_inbox_release(shm_inbox_t *inbox, tutti_peer_t *peer)
+{
     /* A cell that it claimed and never filled would hold up everybody's messages. */
     for (uint64_t position = inbox->head; peer->lost && position < inbox->head + SHM_CELLS;
          position++) {
@@ -298,14 +365,18 @@ void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer)
                                     inbox_state(position, INBOX_VOID, 0), false, __ATOMIC_RELAXED,
                                     __ATOMIC_RELAXED);
     }
-    for (unsigned i = 0; i < 2; i++) {
-        for (inbox_transfer_t *transfer = TAILQ_FIRST(queues[i]), *next; transfer;
-             transfer                   = next) {
-            next = TAILQ_NEXT(transfer, entry);
-            if (inbox_message(transfer)->peer == peer)
-                inbox_end(transfer, UCC_ERR_IO_ERROR);
-        }
-    }
+    shm_inbox_progress(inbox); /* What it has sent still counts. */
+    inbox_end_all(&inbox->waiting, peer);
+
+    inbox_outbox_t *outbox = peer->state;
+    if (!outbox)
+        return;
+    inbox_end_all(&outbox->records, peer);
+    inbox_end_all(&outbox->pieces, peer);
+    if (outbox->listed)
+        LIST_REMOVE(outbox, entry);
+    free(outbox);
+    peer->state = NULL;
 }
 
 shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state)
@@ -319,14 +390,11 @@ shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state)
     inbox->id    = (uint32_t)params->id;
     inbox->core  = params->context;
     inbox->state = state;
-    TAILQ_INIT(&inbox->sending);
     TAILQ_INIT(&inbox->waiting);
-
     return inbox;
 }
 
 void shm_inbox_destroy(shm_inbox_t *inbox)
 {
-
     free(inbox);
 }

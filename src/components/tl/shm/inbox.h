@@ -23,6 +23,6 @@ void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message);
 void shm_inbox_fetch(shm_inbox_t *inbox, tutti_message_t *message, uintptr_t offer);
 void shm_inbox_cancel(tutti_message_t *message);
 void shm_inbox_drop(shm_inbox_t *inbox, tutti_peer_t *peer, uintptr_t offer);
-void shm_inbox_release(shm_inbox_t *inbox, const tutti_peer_t *peer);
+void shm_inbox_release(shm_inbox_t *inbox, tutti_peer_t *peer);
 
 #endif

@@ -43,7 +43,7 @@ static inline bool shm_two_phases(const tutti_call_t *call)
 }
 
 /* The block of `buffer` that belongs with a rank: its own, or the only one. */
-static inline uint32_t shm_block(const tutti_buffer_t *buffer, uint32_t rank)
+static inline uint32_t shm_part(const tutti_buffer_t *buffer, uint32_t rank)
 {
     return buffer->blocks > 1 ? rank : 0;
 }
@@ -53,7 +53,7 @@ static inline size_t shm_own_bytes(const tutti_call_t *call)
 {
     if (call->in_place || call->reduction.run || !call->src.blocks || !call->dst.blocks)
         return 0;
-    return tutti_block_bytes(&call->src, shm_block(&call->src, call->rank));
+    return tutti_block_bytes(&call->src, shm_part(&call->src, call->rank));
 }
 
 #endif

@@ -9,7 +9,8 @@
 #include <unistd.h>
 
 /* Where every rank would read this little from each of many, a plan's log2(N) rounds are faster. */
-#define SHM_THIN_BYTES 256
+#define SHM_THIN_BYTES    256
+#define SHM_OVERLAP_CALLS 256
 /* Up to here one shot beats a stream. Where a receiver sends nothing, it gains sooner by overlap.
  */
 #define SHM_SHOT_BYTES         (64 << 10)
@@ -96,20 +97,20 @@ static void shm_peer_release(void *context, tutti_peer_t *peer)
 
 static size_t shm_team_shared_bytes(uint32_t size)
 {
-    return size * sizeof(shm_seat_t);
+    return size * sizeof(shm_block_t);
 }
 
 /* Peers may still be reading the windows of the team's last calls. */
 static ucc_status_t shm_team_destroy(void *state, bool force)
 {
     shm_team_t *team = state;
-    if (team->n_leases)
-        shm_leases_end(team, force ? UINT64_MAX : shm_floor_refresh(team));
-    if (team->n_leases)
+    shm_leases_reclaim(team, force);
+    if (team->leases)
         return UCC_INPROGRESS;
     shm_trees_free(team);
     free(team->inputs);
-    free(team->sources);
+    free(team->arenas);
+    free(team->streams[0].sources);
     free(team);
     return UCC_OK;
 }
@@ -120,22 +121,28 @@ static ucc_status_t shm_team_post(void *context, const tutti_tl_team_params_t *p
     shm_team_t *team = calloc(1, sizeof(*team));
     if (!team)
         return tutti_unusable("out of memory");
-    team->context = context;
-    team->params  = params;
-    team->rank    = params->rank;
-    team->size    = params->size;
-    team->seats   = params->shared;
-    team->inputs  = calloc(team->size, sizeof(*team->inputs));
-    team->sources = calloc(team->size, sizeof(*team->sources));
-    if (!team->inputs || !team->sources || (team->size > SHM_FLAT_RANKS && !shm_trees_post(team))) {
+    team->context         = context;
+    team->params          = params;
+    team->rank            = params->rank;
+    team->size            = params->size;
+    team->blocks          = params->shared;
+    team->inputs          = calloc(team->size, sizeof(*team->inputs));
+    team->arenas          = calloc(team->size, sizeof(*team->arenas));
+    shm_source_t *sources = team->streams[0].sources =
+        malloc(sizeof(*sources) * SHM_STREAM_SLOTS * team->size);
+    if (!team->inputs || !team->arenas || !sources ||
+        (team->size > SHM_FLAT_RANKS && !shm_trees_post(team))) {
         shm_team_destroy(team, true);
         return tutti_unusable("out of memory");
     }
     for (uint32_t rank = 0; rank < team->size; rank++) {
         if (rank != team->rank)
-            team->sources[rank].arena =
-                (char *)tutti_team_peer(params, rank)->shared + SHM_INBOX_BYTES;
+            team->arenas[rank] = (char *)tutti_team_peer(params, rank)->shared + SHM_INBOX_BYTES;
     }
+    for (uint32_t slot = 0; slot < SHM_SLOTS; slot++)
+        team->calls[slot] = (shm_call_t){.team = team, .slot = slot};
+    for (size_t i = 0; i < SHM_STREAM_SLOTS; i++)
+        team->streams[i].sources = sources + i * team->size;
     *result = team;
     return UCC_OK;
 }
@@ -183,19 +190,83 @@ static inline shm_stage_fn shm_choose(const tutti_call_t *call)
                : shm_stream_start;
 }
 
-static ucc_status_t shm_coll_post(void *team, const tutti_call_t *call)
+static inline bool shm_overlaps(const shm_team_t *team, const tutti_call_t *call)
 {
+    return __atomic_load_n(&team->params->pulses[team->rank].ended, __ATOMIC_RELAXED) + 1 !=
+           call->seq;
+}
+
+/* It claims many calls at once, so that the word is seldom written. Partner: shm_all_arrived, which
+ * reads it after the flag that follows this. */
+static void shm_note_overlap(const shm_team_t *team, const tutti_call_t *call)
+{
+    uint64_t *until = &team->blocks[0].overlap_until;
+    for (uint64_t seen = __atomic_load_n(until, __ATOMIC_RELAXED); seen < call->seq;)
+        __atomic_compare_exchange_n(until, &seen, call->seq + SHM_OVERLAP_CALLS, false,
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+static inline void shm_close(shm_call_t *state, const tutti_call_t *call)
+{
+    shm_team_t *team = state->team;
+    state->seq       = 0;
+    team->open &= ~(1U << state->slot);
+    if (TUTTI_UNLIKELY(shm_overlaps(team, call)))
+        TUTTI_RELEASE(team->blocks[team->rank].ended[state->slot], call->seq);
+}
+
+/* After an error, coll_abort closes the call. */
+static inline ucc_status_t shm_answer(shm_call_t *state, const tutti_call_t *call,
+                                      ucc_status_t status)
+{
+    if (status == UCC_OK || status == TUTTI_PASS)
+        shm_close(state, call);
+    return status;
+}
+
+static inline shm_call_t *shm_state(shm_team_t *team, const tutti_call_t *call, bool streams)
+{
+    return &team->calls[streams ? SHM_SMALL_SLOTS + call->seq % SHM_STREAM_SLOTS
+                                : call->seq % SHM_SMALL_SLOTS];
+}
+
+static inline shm_call_t *shm_find(shm_team_t *team, const tutti_call_t *call)
+{
+    shm_call_t *small = shm_state(team, call, false);
+    return small->seq == call->seq ? small : shm_state(team, call, true);
+}
+
+static ucc_status_t shm_coll_post(void *tl_team, const tutti_call_t *call)
+{
+    shm_team_t        *team  = tl_team;
     const shm_stage_fn start = shm_choose(call);
+    shm_call_t        *state = shm_state(team, call, start == shm_stream_start);
     bool               moved = false;
-    return start ? shm_enter(team, start, call, &moved) : TUTTI_PASS;
+
+    if (TUTTI_UNLIKELY(!start || state->seq))
+        return start ? TUTTI_DEFER : TUTTI_PASS;
+    if (TUTTI_UNLIKELY(shm_overlaps(team, call)))
+        shm_note_overlap(team, call);
+    state->seq = call->seq;
+    team->open |= 1U << state->slot;
+    return shm_answer(state, call, shm_enter(state, start, call, &moved));
 }
 
 static ucc_status_t shm_coll_test(void *team, const tutti_call_t *call, bool *moved)
 {
-    return ((shm_team_t *)team)->stage(team, call, moved);
+    shm_call_t *state = shm_find(team, call);
+    return shm_answer(state, call, state->stage(state, call, moved));
 }
 
-/* No peer touches a call's buffers, so there is nothing to abort. */
+/* No peer touches a call's buffers, so it ends at once. */
+static ucc_status_t shm_coll_abort(void *team, const tutti_call_t *call)
+{
+    shm_call_t *state = shm_find(team, call);
+    if (state->seq == call->seq)
+        shm_close(state, call);
+    return UCC_OK;
+}
+
 TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .head       = {.size = sizeof(tutti_tl_t), .version = TUTTI_PLUGIN_VERSION, .name = "shm"},
     .reach      = TUTTI_REACH_MACHINE,
@@ -217,5 +288,7 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .coll_post            = shm_coll_post,
     .coll_test            = shm_coll_test,
     .premultiplies        = true,
+    .coll_abort           = shm_coll_abort,
+    .max_calls            = SHM_SMALL_SLOTS,
     .arm                  = shm_arm,
 };

@@ -1,10 +1,10 @@
 /* TL SHM: collectives and messages through shared memory.
  *
- * Each rank has a ring of slots in its team's segment, and call k uses slot k mod SHM_SLOTS. A
- * small call's payload shares the slot's first cache line with its flag (small.c, tree.c). A larger
- * one lies in a window that the rank leases from its context's arena, or streams through one
- * (stream.c). A rank writes only its own slots and its own arena. Messages go to the receiver's
- * inbox (inbox.c). */
+ * Each rank has two rings of slots in its team's segment, and a call's number picks its slot in
+ * one. A small call's payload shares the slot's first cache line with its flag (small.c, tree.c),
+ * or lies in a window that the rank leases from its context's arena. A large call streams through a
+ * window (stream.c), and takes its slot from the other ring, so small calls can pass it. A rank
+ * writes only its own slots and its own arena. Messages go to the receiver's inbox (inbox.c). */
 #ifndef TUTTI_TL_SHM_H
 #define TUTTI_TL_SHM_H
 
@@ -16,7 +16,9 @@
 #include <sys/queue.h>
 
 #define SHM_LINE          64
-#define SHM_SLOTS         16
+#define SHM_SMALL_SLOTS   16
+#define SHM_STREAM_SLOTS  8
+#define SHM_SLOTS         (SHM_SMALL_SLOTS + SHM_STREAM_SLOTS)
 #define SHM_PAYLOAD_BYTES 112
 /* Up to this many ranks all read each other's slots. Larger teams reduce along a tree. */
 #define SHM_FLAT_RANKS 8
@@ -41,31 +43,38 @@
 #define SHM_NOBODY   (UINT32_MAX - 1)
 
 typedef struct shm_slot {
-    /* The low half of the call's number, then its check. It is stored with release order after the
-     * fields below; its partner is shm_arrived. */
-    _Alignas(2 * SHM_LINE) uint64_t flag;
+    /* The call's number. It is stored with release order after the fields below; its partner is
+     * shm_arrived. */
+    _Alignas(2 * SHM_LINE) uint64_t seq;
+    uint32_t check;
     uint32_t place; /* Of the payload or the window. In a tree: which way it is going. */
-    uint32_t ring_bytes;
     union {
         char payload[SHM_PAYLOAD_BYTES];
         struct {
             /* `put`, `taken` and `gathered` are positions in the call's streams. Each is stored
              * with release order once the bytes before it have been written or read. */
             uint64_t put;
-            uint64_t bytes;          /* Of a single stream. */
-            char     ring[SHM_LINE]; /* Serves where that is short, or the arena is full. */
+            uint64_t bytes; /* Of a single stream. */
+            uint64_t ring_bytes;
+            _Alignas(
+                16) char ring[SHM_LINE]; /* Serves where that is short, or the arena is full. */
             uint64_t taken, gathered;
         };
     };
 } shm_slot_t;
 
 /* A rank's part of the team's segment. */
-typedef struct shm_seat {
+typedef struct shm_block {
     shm_slot_t slots[SHM_SLOTS];
-    uint32_t   cpu;
-    uint32_t   parent; /* In the tree that follows the machine's topology. Rank 0 writes these. */
-    bool       ready;  /* On rank 0's seat: it has. */
-} shm_seat_t;
+    /* By slot: the last call that has ended before an earlier one, which its pulse cannot say.
+     * Partner: shm_has_ended. */
+    uint64_t ended[SHM_SLOTS];
+    /* In rank 0's block: no call after this one has started while an earlier one was open. */
+    uint64_t overlap_until;
+    uint32_t cpu;
+    uint32_t parent; /* In the tree that follows the machine's topology. Rank 0 writes these. */
+    bool     ready;  /* On rank 0's block: it has. */
+} shm_block_t;
 
 typedef struct shm_tree {
     uint32_t  parent; /* SHM_NOBODY at the top, which is rank 0. */
@@ -80,9 +89,8 @@ typedef struct shm_lease {
     unsigned count;
 } shm_lease_t;
 
-/* What we know of a peer's side of the streaming call under way. */
+/* What we know of a peer's side of a streaming call. */
 typedef struct shm_source {
-    const char *arena;
     const char *window;
     size_t      ring_bytes;
     size_t      bytes;                /* That it streams to us. */
@@ -104,6 +112,7 @@ typedef struct shm_stream {
     size_t   ring_bytes, step_bytes, cut_bytes;
     size_t   put, taken, gathered, own;                       /* Positions, */
     size_t   send_bytes, take_bytes, gather_bytes, own_bytes; /* and where each ends. */
+    shm_source_t *sources;                                    /* By rank. */
 } shm_stream_t;
 
 typedef struct shm_gauge {
@@ -114,33 +123,41 @@ typedef struct shm_gauge {
 
 typedef struct shm_team shm_team_t;
 
-/* One stage of a call. It answers like coll_test, and may set team->stage to the next. */
-typedef ucc_status_t (*shm_stage_fn)(shm_team_t *team, const tutti_call_t *call, bool *moved);
+typedef struct shm_call shm_call_t;
+
+/* One stage of a call. It answers like coll_test, and may set state->stage to the next. */
+typedef ucc_status_t (*shm_stage_fn)(shm_call_t *state, const tutti_call_t *call, bool *moved);
+
+/* A slot of ours: the call that runs in it, and what its last call has left. */
+struct shm_call {
+    uint64_t     seq; /* 0 while none runs. */
+    shm_stage_fn stage;
+    shm_team_t  *team;
+    uint32_t     slot;
+    uint32_t     cursor;  /* The next rank or child that the stage waits for. */
+    uint64_t     written; /* The last call that has written the slot, */
+    uint32_t     reader;  /* and who reads that: a rank, or SHM_EVERYONE. */
+    shm_lease_t  lease;
+};
 
 struct shm_team {
-    shm_stage_fn stage;
-    uint32_t     cursor; /* The next rank or child that the stage waits for. */
     uint32_t     rank, size;
-    shm_seat_t  *seats;
-    uint64_t     floor; /* Every other rank has ended this call. */
-    struct {
-        uint64_t seq;
-        uint32_t reader; /* A rank, or SHM_EVERYONE. */
-    } uses[SHM_SLOTS];
+    shm_block_t *blocks;
+    uint64_t     floor;  /* Every other rank has ended all calls up to this one. */
+    uint32_t     open;   /* The slots in which a call runs, */
+    uint32_t     leases; /* and those that hold a lease. */
 
-    const void                  **inputs; /* Room for a reduction's sources. */
+    const void                  **inputs; /* Room for the sources of one reduction or copy. */
+    const char                  **arenas; /* By rank. */
     struct shm_context           *context;
     const tutti_tl_team_params_t *params;
 
-    shm_stream_t  stream;
-    shm_source_t *sources;
-    shm_gauge_t   gauges[SHM_GAUGES];
-    shm_lease_t   leases[SHM_SLOTS]; /* A queue, oldest first. */
-    unsigned      first_lease, n_leases;
+    shm_call_t   calls[SHM_SLOTS];
+    shm_stream_t streams[SHM_STREAM_SLOTS];
+    shm_gauge_t  gauges[SHM_GAUGES];
     LIST_ENTRY(shm_team) entry; /* While it holds a lease. */
 
     shm_tree_t        by_rank, by_topology;
-    const shm_tree_t *tree; /* Of the call under way. */
     struct shm_place *places;
 };
 
@@ -154,58 +171,63 @@ typedef struct shm_context {
     struct shm_topology *topology;
 } shm_context_t;
 
-static inline shm_slot_t *shm_slot(const shm_team_t *team, uint32_t rank, const tutti_call_t *call)
+static inline shm_slot_t *shm_slot(const shm_call_t *state, uint32_t rank)
 {
-    return &team->seats[rank].slots[call->seq % SHM_SLOTS];
+    return &state->team->blocks[rank].slots[state->slot];
 }
 
-static inline uint64_t shm_flag(const tutti_call_t *call)
+/* The slot that the team's next call would take, if it is like this one. */
+static inline uint32_t shm_next_slot(const shm_call_t *state)
 {
-    return call->seq << 32 | call->check;
+    return state->slot < SHM_SMALL_SLOTS ? (state->slot + 1) % SHM_SMALL_SLOTS
+                                         : SHM_SMALL_SLOTS + (state->slot + 1) % SHM_STREAM_SLOTS;
 }
 
 /* UCC_OK once the slot holds this call. If its arguments differ, the core shows how. */
 static inline ucc_status_t shm_arrived(const shm_slot_t *slot, const tutti_call_t *call)
 {
-    const uint64_t difference = TUTTI_ACQUIRE(slot->flag) ^ shm_flag(call);
-    return !difference ? UCC_OK : difference >> 32 ? UCC_INPROGRESS : UCC_ERR_INVALID_PARAM;
+    if (TUTTI_ACQUIRE(slot->seq) != call->seq)
+        return UCC_INPROGRESS;
+    return slot->check == call->check ? UCC_OK : UCC_ERR_INVALID_PARAM;
 }
 
 /* Reads every rank's pulse, and returns the new team->floor. */
 uint64_t shm_floor_refresh(shm_team_t *team);
 
-/* Whether the call that last used our slot has ended for those that read it. */
-static inline bool shm_slot_free(shm_team_t *team, const tutti_call_t *call)
+/* Whether `reader`, or SHM_EVERYONE else, has ended call `seq`, which had this slot. */
+bool shm_has_ended(shm_team_t *team, uint32_t reader, uint32_t slot, uint64_t seq);
+
+/* Whether the call that last wrote our slot has ended for those that read it. */
+static inline bool shm_slot_free(const shm_call_t *state)
 {
-    const uint64_t seq    = team->uses[call->seq % SHM_SLOTS].seq;
-    const uint32_t reader = team->uses[call->seq % SHM_SLOTS].reader;
-    if (TUTTI_LIKELY(seq <= team->floor))
-        return true;
-    if (reader == SHM_EVERYONE || team->size == 2)
-        return seq <= shm_floor_refresh(team);
-    return seq <= TUTTI_ACQUIRE(team->params->pulses[reader].ended);
+    return TUTTI_LIKELY(state->written <= state->team->floor) ||
+           shm_has_ended(state->team, state->reader, state->slot, state->written);
 }
 
-static inline void shm_publish(shm_team_t *team, const tutti_call_t *call, uint32_t reader)
+static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
 {
-    TUTTI_RELEASE(shm_slot(team, team->rank, call)->flag, shm_flag(call));
-    team->uses[call->seq % SHM_SLOTS].seq    = call->seq;
-    team->uses[call->seq % SHM_SLOTS].reader = reader;
-    *team->params->next_write = &team->seats[team->rank].slots[(call->seq + 1) % SHM_SLOTS];
+    const shm_team_t *team = state->team;
+    shm_slot_t       *slot = shm_slot(state, team->rank);
+    slot->check            = call->check;
+    TUTTI_RELEASE(slot->seq, call->seq);
+    state->written            = call->seq;
+    state->reader             = reader;
+    *team->params->next_write = &team->blocks[team->rank].slots[shm_next_slot(state)];
 }
 
-/* Every rank has been seen in this call, so all have ended the one before. */
+/* Every rank has been seen in this call. Unless calls overlap, all have then ended those before. */
 static inline void shm_all_arrived(shm_team_t *team, const tutti_call_t *call)
 {
-    team->floor = MAX(team->floor, call->seq - 1);
+    if (__atomic_load_n(&team->blocks[0].overlap_until, __ATOMIC_RELAXED) < call->seq)
+        team->floor = MAX(team->floor, call->seq - 1);
 }
 
-static inline ucc_status_t shm_enter(shm_team_t *team, shm_stage_fn stage, const tutti_call_t *call,
-                                     bool *moved)
+static inline ucc_status_t shm_enter(shm_call_t *state, shm_stage_fn stage,
+                                     const tutti_call_t *call, bool *moved)
 {
-    team->stage  = stage;
-    team->cursor = 0;
-    return stage(team, call, moved);
+    state->stage  = stage;
+    state->cursor = 0;
+    return stage(state, call, moved);
 }
 
 static inline ucc_status_t shm_copy(const shm_team_t *team, void *to, ucc_memory_type_t to_type,
@@ -274,17 +296,17 @@ static inline ucc_status_t shm_reduce(shm_team_t *team, const tutti_call_t *call
 }
 
 /* The first stage of each kind of call. */
-ucc_status_t shm_small_start(shm_team_t *team, const tutti_call_t *call, bool *moved);
-ucc_status_t shm_tree_start(shm_team_t *team, const tutti_call_t *call, bool *moved);
-ucc_status_t shm_stream_start(shm_team_t *team, const tutti_call_t *call, bool *moved);
+ucc_status_t shm_small_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+ucc_status_t shm_tree_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 
 /* Leases up to `*bytes` of the arena until every rank has ended the call, and lowers `*bytes` to
  * what it got: 0 where other teams hold it all. Returns false if the team should wait instead. */
-bool shm_lease_take(shm_team_t *team, const tutti_call_t *call, size_t *bytes, uint32_t *place);
+bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, uint32_t *place);
 /* Once a call has sent all: takes back the lines of the first `bytes` that its like would write. */
-void shm_prefetch_next(const shm_team_t *team, const tutti_call_t *call, size_t bytes);
-/* Gives back the leases of calls up to `seq`. */
-void shm_leases_end(shm_team_t *team, uint64_t seq);
+void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t bytes);
+/* Gives back the leases that nobody reads any more, or all. */
+void shm_leases_reclaim(shm_team_t *team, bool all);
 
 /* For teams of more than SHM_FLAT_RANKS. The first is local, and the second follows the agreement.
  */

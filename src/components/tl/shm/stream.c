@@ -19,6 +19,13 @@
 #define STREAM_UNCACHED_BYTES ((size_t)8 << 20)
 /* A test returns after this many steps, so that other teams and the watch get their turn. */
 #define STREAM_TURN 64
+/* The same while other calls of the team run. */
+#define STREAM_SHARED_TURN 1
+
+static shm_stream_t *stream_of(const shm_call_t *state)
+{
+    return &state->team->streams[state->slot - SHM_SMALL_SLOTS];
+}
 
 /* Rings and steps hold whole elements, and whole cache lines where elements allow it. */
 static size_t stream_round_down(const tutti_call_t *call, size_t bytes)
@@ -40,7 +47,7 @@ static size_t stream_block_bytes(const shm_stream_t *stream, const tutti_call_t 
                                  uint32_t rank)
 {
     if (!stream->two_phase)
-        return tutti_block_bytes(&call->src, shm_block(&call->src, rank));
+        return tutti_block_bytes(&call->src, shm_part(&call->src, rank));
     const size_t start = rank * stream->cut_bytes;
     return start < call->bytes ? MIN(stream->cut_bytes, call->bytes - start) : 0;
 }
@@ -49,7 +56,7 @@ static const char *stream_block_at(const shm_stream_t *stream, const tutti_call_
                                    uint32_t rank)
 {
     return stream->two_phase ? call->src.base + rank * stream->cut_bytes
-                             : tutti_block_at(&call->src, shm_block(&call->src, rank));
+                             : tutti_block_at(&call->src, shm_part(&call->src, rank));
 }
 
 /* A window with private counts starts with them, so that each reader can check its own. */
@@ -74,19 +81,20 @@ static size_t stream_wrap(size_t position, size_t ring_bytes)
 }
 
 /* How far rings may be written, given the readers' `taken` or else their `gathered`. */
-static ucc_status_t stream_room(shm_team_t *team, const tutti_call_t *call, bool results,
+static ucc_status_t stream_room(shm_call_t *state, const tutti_call_t *call, bool results,
                                 size_t *end)
 {
-    const shm_stream_t *stream = &team->stream;
+    shm_team_t         *team   = state->team;
+    const shm_stream_t *stream = stream_of(state);
     const uint32_t      reader = results ? stream->gatherer : stream->reader;
     const uint32_t      first  = reader == SHM_EVERYONE ? 0 : reader;
     const uint32_t      last   = reader == SHM_EVERYONE ? team->size - 1 : reader;
 
     for (uint32_t rank = first; rank <= last && *end > stream->ring_bytes; rank++) {
-        size_t *seen = results ? &team->sources[rank].gathered : &team->sources[rank].taken;
+        size_t *seen = results ? &stream->sources[rank].gathered : &stream->sources[rank].taken;
         if (rank == team->rank || *end - stream->ring_bytes <= *seen)
             continue;
-        const shm_slot_t  *slot   = shm_slot(team, rank, call);
+        const shm_slot_t  *slot   = shm_slot(state, rank);
         const ucc_status_t status = shm_arrived(slot, call);
         if (status < 0)
             return status;
@@ -98,12 +106,13 @@ static ucc_status_t stream_room(shm_team_t *team, const tutti_call_t *call, bool
     return UCC_OK;
 }
 
-static ucc_status_t stream_put(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_put(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream = &team->stream;
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
     const size_t  start = stream->put, at = stream_wrap(start, stream->ring_bytes);
     size_t end = MIN(stream->send_bytes, start + MIN(stream->step_bytes, stream->ring_bytes - at));
-    ucc_status_t status = stream_room(team, call, false, &end);
+    ucc_status_t status = stream_room(state, call, false, &end);
 
     if (end <= start || status != UCC_OK)
         return status;
@@ -120,44 +129,47 @@ static ucc_status_t stream_put(shm_team_t *team, const tutti_call_t *call, bool 
                 stream_block_at(stream, call, rank) + start, bytes - start);
     }
     if (status == UCC_OK)
-        TUTTI_RELEASE(shm_slot(team, team->rank, call)->put, stream->put = end);
+        TUTTI_RELEASE(shm_slot(state, team->rank)->put, stream->put = end);
     *moved = true;
     return status;
 }
 
-static ucc_status_t stream_output(const shm_team_t *team, const tutti_call_t *call, char *to,
+static ucc_status_t stream_output(const shm_call_t *state, const tutti_call_t *call, char *to,
                                   const char *from, ucc_memory_type_t from_type, size_t bytes)
 {
-    if (team->stream.uncached && from_type == UCC_MEMORY_TYPE_HOST)
+    shm_team_t *team = state->team;
+    if (stream_of(state)->uncached && from_type == UCC_MEMORY_TYPE_HOST)
         return team->context->host->copy(to, from, bytes, TUTTI_COPY_STREAM);
     return shm_copy(team, to, call->dst.mem_type, from, from_type, bytes);
 }
 
-static ucc_status_t stream_copy_own(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_copy_own(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream = &team->stream;
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
     const size_t  start  = stream->own;
     stream->own          = MIN(stream->own_bytes, start + stream->step_bytes);
     *moved               = true;
     return stream_output(
-        team, call, tutti_block_at(&call->dst, shm_block(&call->dst, team->rank)) + start,
+        state, call, tutti_block_at(&call->dst, shm_part(&call->dst, team->rank)) + start,
         stream_block_at(stream, call, team->rank) + start, call->src.mem_type, stream->own - start);
 }
 
 /* Lowers `end` to what every source has written from `start` on, in one piece of its ring. Their
  * results are written up to their `taken`. */
-static size_t stream_ready(shm_team_t *team, const tutti_call_t *call, bool results, size_t start,
+static size_t stream_ready(shm_call_t *state, const tutti_call_t *call, bool results, size_t start,
                            size_t end)
 {
-    const shm_stream_t *stream = &team->stream;
+    shm_team_t         *team   = state->team;
+    const shm_stream_t *stream = stream_of(state);
     for (uint32_t rank = stream->first_source; rank < stream->end_source && end > start; rank++) {
-        shm_source_t *source = &team->sources[rank];
+        shm_source_t *source = &stream->sources[rank];
         const size_t  bytes  = results ? stream_block_bytes(stream, call, rank) : source->bytes;
         size_t       *seen   = results ? &source->taken : &source->put;
         if (rank == team->rank || bytes <= start)
             continue;
         if (*seen <= start) {
-            const shm_slot_t *slot = shm_slot(team, rank, call);
+            const shm_slot_t *slot = shm_slot(state, rank);
             *seen = results ? TUTTI_ACQUIRE(slot->taken) : TUTTI_ACQUIRE(slot->put);
         }
         const size_t piece =
@@ -168,25 +180,26 @@ static size_t stream_ready(shm_team_t *team, const tutti_call_t *call, bool resu
     return end;
 }
 
-static const char *stream_source_at(const shm_team_t *team, uint32_t rank, uint32_t reader,
+static const char *stream_source_at(const shm_call_t *state, uint32_t rank, uint32_t reader,
                                     size_t position)
 {
-    const shm_source_t *source = &team->sources[rank];
-    return source->window + stream_ring_index(&team->stream, rank, reader) * source->ring_bytes +
+    const shm_source_t *source = &stream_of(state)->sources[rank];
+    return source->window + stream_ring_index(stream_of(state), rank, reader) * source->ring_bytes +
            stream_wrap(position, source->ring_bytes);
 }
 
-static ucc_status_t stream_reduce(shm_team_t *team, const tutti_call_t *call, size_t start,
+static ucc_status_t stream_reduce(shm_call_t *state, const tutti_call_t *call, size_t start,
                                   size_t bytes)
 {
-    const shm_stream_t *stream = &team->stream;
+    shm_team_t         *team   = state->team;
+    const shm_stream_t *stream = stream_of(state);
     char               *dst    = !call->dst.blocks ? NULL
                                                    : call->dst.base + start +
                                         (stream->two_phase ? team->rank * stream->cut_bytes : 0);
 
     for (uint32_t rank = 0; rank < team->size; rank++)
         team->inputs[rank] = rank == team->rank ? stream_block_at(stream, call, rank) + start
-                                                : stream_source_at(team, rank, team->rank, start);
+                                                : stream_source_at(state, rank, team->rank, start);
     if (!stream->two_phase || stream->gatherer == team->rank)
         return shm_reduce(team, call, dst, call->dst.mem_type, bytes,
                           stream->uncached ? TUTTI_REDUCE_STREAM : 0);
@@ -200,13 +213,14 @@ static ucc_status_t stream_reduce(shm_team_t *team, const tutti_call_t *call, si
     if (status == UCC_OK)
         status = shm_put(team, ring, result, UCC_MEMORY_TYPE_HOST, bytes);
     return status == UCC_OK && dst && !via_dst
-               ? stream_output(team, call, dst, result, UCC_MEMORY_TYPE_HOST, bytes)
+               ? stream_output(state, call, dst, result, UCC_MEMORY_TYPE_HOST, bytes)
                : status;
 }
 
-static ucc_status_t stream_take(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_take(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream = &team->stream;
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
     const size_t  start  = stream->taken;
     size_t        end    = MIN(stream->take_bytes, start + stream->step_bytes);
     ucc_status_t  status = UCC_OK;
@@ -215,34 +229,35 @@ static ucc_status_t stream_take(shm_team_t *team, const tutti_call_t *call, bool
         end = MIN(end, stream->put);
     if (stream->two_phase && stream->gatherer != team->rank) {
         end    = MIN(end, start + stream->ring_bytes - stream_wrap(start, stream->ring_bytes));
-        status = stream_room(team, call, true, &end);
+        status = stream_room(state, call, true, &end);
     }
-    if (status != UCC_OK || (end = stream_ready(team, call, false, start, end)) <= start)
+    if (status != UCC_OK || (end = stream_ready(state, call, false, start, end)) <= start)
         return status;
     if (call->reduction.run)
-        status = stream_reduce(team, call, start, end - start);
+        status = stream_reduce(state, call, start, end - start);
     for (uint32_t rank = stream->first_source;
          !call->reduction.run && rank < stream->end_source && status == UCC_OK; rank++) {
-        const size_t bytes = MIN(end, team->sources[rank].bytes);
+        const size_t bytes = MIN(end, stream->sources[rank].bytes);
         if (rank != team->rank && bytes > start)
-            status = stream_output(team, call,
-                                   tutti_block_at(&call->dst, shm_block(&call->dst, rank)) + start,
-                                   stream_source_at(team, rank, team->rank, start),
+            status = stream_output(state, call,
+                                   tutti_block_at(&call->dst, shm_part(&call->dst, rank)) + start,
+                                   stream_source_at(state, rank, team->rank, start),
                                    UCC_MEMORY_TYPE_HOST, bytes - start);
     }
     stream->taken = end;
     if (status == UCC_OK) /* At the end, so that a writer with longer streams goes on. */
-        TUTTI_RELEASE(shm_slot(team, team->rank, call)->taken,
+        TUTTI_RELEASE(shm_slot(state, team->rank)->taken,
                       end < stream->take_bytes ? end : SIZE_MAX);
     *moved = true;
     return status;
 }
 
-static ucc_status_t stream_gather(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_gather(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream = &team->stream;
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
     const size_t  start  = stream->gathered;
-    const size_t  end    = stream_ready(team, call, true, start,
+    const size_t  end    = stream_ready(state, call, true, start,
                                         MIN(stream->gather_bytes, start + stream->step_bytes));
     ucc_status_t  status = UCC_OK;
 
@@ -251,11 +266,11 @@ static ucc_status_t stream_gather(shm_team_t *team, const tutti_call_t *call, bo
     for (uint32_t rank = 0; rank < team->size && status == UCC_OK; rank++) {
         const size_t bytes = MIN(end, stream_block_bytes(stream, call, rank));
         if (rank != team->rank && bytes > start)
-            status = stream_output(team, call, call->dst.base + rank * stream->cut_bytes + start,
-                                   stream_source_at(team, rank, rank, start), UCC_MEMORY_TYPE_HOST,
+            status = stream_output(state, call, call->dst.base + rank * stream->cut_bytes + start,
+                                   stream_source_at(state, rank, rank, start), UCC_MEMORY_TYPE_HOST,
                                    bytes - start);
     }
-    TUTTI_RELEASE(shm_slot(team, team->rank, call)->gathered, stream->gathered = end);
+    TUTTI_RELEASE(shm_slot(state, team->rank)->gathered, stream->gathered = end);
     *moved = true;
     return status;
 }
@@ -263,13 +278,14 @@ static ucc_status_t stream_gather(shm_team_t *team, const tutti_call_t *call, bo
 /* ---- Stages ---- */
 
 /* Reads the slots of the ranks that stream to us. */
-static ucc_status_t stream_meet(shm_team_t *team, const tutti_call_t *call)
+static ucc_status_t stream_meet(shm_call_t *state, const tutti_call_t *call)
 {
-    shm_stream_t *stream = &team->stream;
-    for (; team->cursor < stream->end_source; team->cursor++) {
-        const uint32_t    rank   = team->cursor;
-        const shm_slot_t *slot   = shm_slot(team, rank, call);
-        shm_source_t     *source = &team->sources[rank];
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
+    for (; state->cursor < stream->end_source; state->cursor++) {
+        const uint32_t    rank   = state->cursor;
+        const shm_slot_t *slot   = shm_slot(state, rank);
+        shm_source_t     *source = &stream->sources[rank];
         if (rank == team->rank)
             continue;
         const ucc_status_t status = shm_arrived(slot, call);
@@ -277,11 +293,11 @@ static ucc_status_t stream_meet(shm_team_t *team, const tutti_call_t *call)
             return status;
         if (TUTTI_UNLIKELY(slot->place == SHM_NO_WINDOW))
             return TUTTI_PASS;
-        source->window     = slot->place == SHM_IN_SLOT ? slot->ring : source->arena + slot->place;
+        source->window = slot->place == SHM_IN_SLOT ? slot->ring : team->arenas[rank] + slot->place;
         source->ring_bytes = slot->ring_bytes;
         source->bytes      = call->reduction.run
                                  ? stream->take_bytes
-                                 : tutti_block_bytes(&call->dst, shm_block(&call->dst, rank));
+                                 : tutti_block_bytes(&call->dst, shm_part(&call->dst, rank));
         if (call->type & SHM_PRIVATE) {
             const size_t sent =
                 stream->rings > 1 ? ((const size_t *)source->window)[team->rank] : slot->bytes;
@@ -299,33 +315,35 @@ static ucc_status_t stream_meet(shm_team_t *team, const tutti_call_t *call)
     if (stream->end_source - stream->first_source == team->size)
         shm_all_arrived(team, call);
     if (!stream->take_bytes)
-        TUTTI_RELEASE(shm_slot(team, team->rank, call)->taken, SIZE_MAX);
+        TUTTI_RELEASE(shm_slot(state, team->rank)->taken, SIZE_MAX);
     return UCC_OK;
 }
 
-static ucc_status_t stream_run(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_run(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream = &team->stream;
-    for (unsigned turn = 0; turn < STREAM_TURN; turn++) {
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
+    for (unsigned turn = 0;
+         turn < (team->open & (team->open - 1) ? STREAM_SHARED_TURN : STREAM_TURN); turn++) {
         ucc_status_t status  = UCC_OK;
         bool         stepped = false;
 
         if (stream->put < stream->send_bytes)
-            status = stream_put(team, call, &stepped);
+            status = stream_put(state, call, &stepped);
         /* While what we have just sent is still in the nearest cache. */
         if (status == UCC_OK && !stream->personal &&
             stream->own < MIN(stream->own_bytes, stream->put))
-            status = stream_copy_own(team, call, &stepped);
+            status = stream_copy_own(state, call, &stepped);
         if (status == UCC_OK && !stream->met &&
-            (status = stream_meet(team, call)) == UCC_INPROGRESS)
+            (status = stream_meet(state, call)) == UCC_INPROGRESS)
             status = UCC_OK;
         if (status == UCC_OK && stream->met && stream->taken < stream->take_bytes)
-            status = stream_take(team, call, &stepped);
+            status = stream_take(state, call, &stepped);
         if (status == UCC_OK && stream->met && stream->gathered < stream->gather_bytes)
-            status = stream_gather(team, call, &stepped);
+            status = stream_gather(state, call, &stepped);
         /* No peer waits for this, so it fills the gaps. */
         if (status == UCC_OK && !stepped && stream->own < stream->own_bytes)
-            status = stream_copy_own(team, call, &stepped);
+            status = stream_copy_own(state, call, &stepped);
         if (status != UCC_OK)
             return status;
         *moved |= stepped;
@@ -333,7 +351,7 @@ static ucc_status_t stream_run(shm_team_t *team, const tutti_call_t *call, bool 
             stream->taken == stream->take_bytes && stream->gathered == stream->gather_bytes &&
             stream->own == stream->own_bytes) {
             if (!stream->take_bytes && stream->rings == 1)
-                shm_prefetch_next(team, call, MIN(stream->step_bytes, stream->send_bytes));
+                shm_prefetch_next(state, call, MIN(stream->step_bytes, stream->send_bytes));
             return UCC_OK;
         }
         if (!stepped)
@@ -343,9 +361,10 @@ static ucc_status_t stream_run(shm_team_t *team, const tutti_call_t *call, bool 
 }
 
 /* Finds room for our rings, and says where in our slot. Returns false to be tried again. */
-static bool stream_place(shm_team_t *team, const tutti_call_t *call, shm_slot_t *slot)
+static bool stream_place(shm_call_t *state, const tutti_call_t *call, shm_slot_t *slot)
 {
-    shm_stream_t *stream = &team->stream;
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
     const size_t  table  = stream_table_bytes(stream, call);
     const size_t  rings  = stream->rings;
     const size_t  whole =
@@ -356,7 +375,7 @@ static bool stream_place(shm_team_t *team, const tutti_call_t *call, shm_slot_t 
     bytes       = MIN(bytes, SHM_WINDOW_BYTES);
     if (rings == 1 && whole <= sizeof(slot->ring))
         bytes = 0;
-    else if (bytes && !shm_lease_take(team, call, &bytes, &slot->place))
+    else if (bytes && !shm_lease_take(state, call, &bytes, &slot->place))
         return false;
     stream->ring_bytes = bytes < table ? 0
                                        : stream_round_down(call, rings > 1 ? (bytes - table) / rings
@@ -376,40 +395,57 @@ static bool stream_place(shm_team_t *team, const tutti_call_t *call, shm_slot_t 
         stream->ring_bytes > 2 * SHM_LINE) /* One half fills as the other drains. */
         stream->step_bytes =
             MIN(stream->step_bytes, stream_round_down(call, stream->ring_bytes / 2));
-    slot->ring_bytes = (uint32_t)stream->ring_bytes;
+    slot->ring_bytes = stream->ring_bytes;
     slot->bytes      = stream->send_bytes;
     return true;
 }
 
-static ucc_status_t stream_open(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, bool *moved);
+
+/* Windows go to calls in their order. Else two ranks could give theirs to different ones. */
+static bool stream_is_held_back(const shm_team_t *team, const tutti_call_t *call)
 {
-    shm_stream_t *stream = &team->stream;
-    shm_slot_t   *slot   = shm_slot(team, team->rank, call);
+    for (uint32_t open = team->open; open; open &= open - 1) {
+        const shm_call_t *other = &team->calls[__builtin_ctz(open)];
+        if (other->seq < call->seq && other->stage == stream_open)
+            return true;
+    }
+    return false;
+}
+
+static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, bool *moved)
+{
+    shm_team_t   *team   = state->team;
+    shm_stream_t *stream = stream_of(state);
+    shm_slot_t   *slot   = shm_slot(state, team->rank);
     ucc_status_t  status = UCC_OK;
 
-    if (!shm_slot_free(team, call) || (stream->sends && !stream_place(team, call, slot)))
+    if (stream_is_held_back(team, call) || !shm_slot_free(state) ||
+        (stream->sends && !stream_place(state, call, slot)))
         return UCC_INPROGRESS;
     slot->put = slot->taken = slot->gathered = 0;
     const bool stranded                      = stream->sends && slot->place == SHM_NO_WINDOW;
     if (stream->send_bytes && !stranded) /* The first step travels with the flag. */
-        status = stream_put(team, call, moved);
+        status = stream_put(state, call, moved);
     if (status != UCC_OK)
         return status;
-    shm_publish(team, call,
+    shm_publish(state, call,
                 (call->type & (SHM_FROM_ROOT | SHM_TO_ROOT)) && !stream->two_phase &&
                         team->rank != call->root
                     ? call->root
                     : SHM_EVERYONE);
+    *moved = true;
     if (stranded) /* Everybody reads the slot of a rank with several rings, and passes too. */
         return TUTTI_PASS;
-    team->stage  = stream_run;
-    team->cursor = stream->first_source;
-    return stream_run(team, call, moved);
+    state->stage  = stream_run;
+    state->cursor = stream->first_source;
+    return stream_run(state, call, moved);
 }
 
-ucc_status_t shm_stream_start(shm_team_t *team, const tutti_call_t *call, bool *moved)
+ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    shm_stream_t *stream    = &team->stream;
+    shm_team_t   *team      = state->team;
+    shm_stream_t *stream    = stream_of(state);
     const bool    two_phase = shm_two_phases(call);
     const bool    receives  = two_phase || shm_receives(call);
     const bool    on_host =
@@ -440,7 +476,7 @@ ucc_status_t shm_stream_start(shm_team_t *team, const tutti_call_t *call, bool *
     }
     size_t longest = stream->own_bytes, output = 0;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        shm_source_t *source = &team->sources[rank];
+        shm_source_t *source = &stream_of(state)->sources[rank];
         source->put = source->taken = source->gathered = 0;
         if (stream->sends && rank != team->rank)
             stream->send_bytes = MAX(stream->send_bytes, stream_block_bytes(stream, call, rank));
@@ -462,5 +498,5 @@ ucc_status_t shm_stream_start(shm_team_t *team, const tutti_call_t *call, bool *
         call, on_host && one_way
                   ? MIN(MAX(longest / STREAM_STEPS, STREAM_MIN_STEP), STREAM_MAX_STEP)
                   : SHM_WINDOW_BYTES / 2);
-    return shm_enter(team, stream_open, call, moved);
+    return shm_enter(state, stream_open, call, moved);
 }

@@ -123,7 +123,7 @@ bool shm_trees_post(shm_team_t *team)
     if (team->rank == 0 && !context->topology &&
         (context->topology = calloc(1, sizeof(shm_topology_t))))
         topology_discover(context->topology);
-    TUTTI_RELEASE(team->seats[team->rank].cpu, topology_own_cpu());
+    TUTTI_RELEASE(team->blocks[team->rank].cpu, topology_own_cpu());
     team->by_rank.children     = calloc(team->size, sizeof(uint32_t));
     team->by_topology.children = calloc(team->size, sizeof(uint32_t));
     team->places               = calloc(team->size, sizeof(shm_place_t));
@@ -137,19 +137,19 @@ ucc_status_t shm_trees_test(shm_team_t *team)
     if (team->rank == 0) {
         for (uint32_t rank = 0; rank < team->size; rank++) {
             team->places[rank] =
-                team->context->topology->places[TUTTI_ACQUIRE(team->seats[rank].cpu)];
+                team->context->topology->places[TUTTI_ACQUIRE(team->blocks[rank].cpu)];
             team->places[rank].rank = rank;
         }
         shm_tree_parents(team->places, team->size, parents);
         for (uint32_t rank = 0; rank < team->size; rank++)
-            team->seats[rank].parent = parents[rank];
-        TUTTI_RELEASE(team->seats[0].ready, true);
+            team->blocks[rank].parent = parents[rank];
+        TUTTI_RELEASE(team->blocks[0].ready, true);
     }
-    if (!TUTTI_ACQUIRE(team->seats[0].ready))
+    if (!TUTTI_ACQUIRE(team->blocks[0].ready))
         return UCC_INPROGRESS;
 
     for (uint32_t rank = 0; rank < team->size; rank++)
-        parents[rank] = team->seats[rank].parent;
+        parents[rank] = team->blocks[rank].parent;
     tree_from_parents(&team->by_topology, team, parents);
     team->by_topology.n_inputs = team->by_topology.n_children;
 

@@ -6,23 +6,32 @@
 
 enum { TREE_UP, TREE_DOWN };
 
+/* Where ranks are bound may change from run to run, and a sum's bits must not. */
+static const shm_tree_t *tree_of(const shm_team_t *team, const tutti_call_t *call)
+{
+    const bool grouped = call->reduction.run && tutti_reduction_is_grouped(&call->reduction);
+    return grouped ? &team->by_rank : &team->by_topology;
+}
+
 static bool tree_rooted(const tutti_call_t *call)
 {
     return call->type & SHM_TO_ROOT;
 }
 
 /* Waits for the result in the parent's slot, or for a root that is not the top, in the top's. */
-static ucc_status_t tree_down(shm_team_t *team, const tutti_call_t *call, bool *moved)
+static ucc_status_t tree_down(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    const shm_slot_t  *above  = shm_slot(team, tree_rooted(call) ? 0 : team->tree->parent, call);
-    shm_slot_t        *slot   = shm_slot(team, team->rank, call);
+    shm_team_t        *team  = state->team;
+    const shm_slot_t  *above = shm_slot(state, tree_rooted(call) ? 0 : tree_of(team, call)->parent);
+    shm_slot_t        *slot  = shm_slot(state, team->rank);
     const ucc_status_t status = shm_arrived(above, call);
     (void)moved;
     if (status != UCC_OK)
         return status;
     if (TUTTI_ACQUIRE(above->place) != TREE_DOWN)
         return UCC_INPROGRESS;
-    if (team->tree->n_children && !tree_rooted(call)) { /* Our parent has read what went up. */
+    if (tree_of(team, call)->n_children &&
+        !tree_rooted(call)) { /* Our parent has read what went up. */
         memcpy(slot->payload, above->payload, call->bytes);
         TUTTI_RELEASE(slot->place, TREE_DOWN);
     }
@@ -34,7 +43,7 @@ static ucc_status_t tree_down(shm_team_t *team, const tutti_call_t *call, bool *
  * results of each level of the tree. */
 static ucc_status_t tree_reduce(shm_team_t *team, const tutti_call_t *call, shm_slot_t *slot)
 {
-    const shm_tree_t *tree   = team->tree;
+    const shm_tree_t *tree   = tree_of(team, call);
     const bool        widens = tutti_reduction_widening(&call->reduction) > 1;
     const unsigned    onward = widens ? TUTTI_REDUCE_TO_WIDE : 0;
     const unsigned    ending = tree->parent == SHM_NOBODY ? TUTTI_REDUCE_FINAL : onward;
@@ -56,43 +65,38 @@ static ucc_status_t tree_reduce(shm_team_t *team, const tutti_call_t *call, shm_
     return status;
 }
 
-static ucc_status_t tree_up(shm_team_t *team, const tutti_call_t *call, bool *moved)
+ucc_status_t shm_tree_start(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    const shm_tree_t *tree = team->tree;
-    shm_slot_t       *slot = shm_slot(team, team->rank, call);
+    shm_team_t       *team = state->team;
+    const shm_tree_t *tree = tree_of(team, call);
+    shm_slot_t       *slot = shm_slot(state, team->rank);
     const bool        top  = tree->parent == SHM_NOBODY;
     ucc_status_t      status;
 
-    for (; team->cursor < tree->n_children; team->cursor++) {
-        const shm_slot_t *child = shm_slot(team, tree->children[team->cursor], call);
+    for (; state->cursor < tree->n_children; state->cursor++) {
+        const shm_slot_t *child = shm_slot(state, tree->children[state->cursor]);
         if ((status = shm_arrived(child, call)) != UCC_OK)
             return status;
-        team->inputs[1 + team->cursor] = child->payload;
     }
-    if (!shm_slot_free(team, call))
+    if (!shm_slot_free(state))
         return UCC_INPROGRESS;
+    for (uint32_t i = 0; i < tree->n_children; i++)
+        team->inputs[1 + i] = shm_slot(state, tree->children[i])->payload;
     status = call->reduction.run && call->bytes && tree->n_children
                  ? tree_reduce(team, call, slot)
                  : shm_put_input(team, call, slot->payload, call->src.base, call->bytes);
     if (status != UCC_OK)
         return status;
+    *moved      = true;
     slot->place = top ? TREE_DOWN : TREE_UP;
     if (tree_rooted(call))
-        shm_publish(team, call, top ? call->root : tree->parent);
+        shm_publish(state, call, top ? call->root : tree->parent);
     else
-        shm_publish(team, call, SHM_EVERYONE);
+        shm_publish(state, call, SHM_EVERYONE);
     if (tree_rooted(call) && team->rank != call->root)
         return UCC_OK;
     if (!top)
-        return shm_enter(team, tree_down, call, moved);
+        return shm_enter(state, tree_down, call, moved);
     shm_all_arrived(team, call);
     return shm_copy_out(team, call->dst.base, call->dst.mem_type, slot->payload, call->bytes);
-}
-
-ucc_status_t shm_tree_start(shm_team_t *team, const tutti_call_t *call, bool *moved)
-{
-    /* Where ranks are bound may change from run to run, and a sum's bits must not. */
-    const bool grouped = call->reduction.run && tutti_reduction_is_grouped(&call->reduction);
-    team->tree         = grouped ? &team->by_rank : &team->by_topology;
-    return shm_enter(team, tree_up, call, moved);
 }
