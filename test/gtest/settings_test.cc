@@ -74,7 +74,7 @@ long lines(const std::string &text)
 
 } // namespace
 
-TEST(Lib, RefusesANewerApiAndServesAnOlderOne)
+TEST(Lib, ServesEveryMinorVersionOfTheApi)
 {
     Job(1).run_bare([](Rank &rank) {
         const ucc_lib_params_t params = {};
