@@ -71,7 +71,8 @@ static const tutti_algorithm_t alltoall[] = {
 static const tutti_algorithm_t alltoallv[] = {
     WINDOW("pairwise", tutti_linear_alltoall, "pairwise exchange, a window of peers at a time"),
     ALIAS("hybrid", tutti_linear_alltoall, WINDOW, "pairwise"),
-    ALIAS("onesided", tutti_linear_alltoall, WINDOW, "pairwise"),
+    ALIAS("onesided", tutti_linear_alltoall, WINDOW,
+          "pairwise, but displacements may be the peers'"),
     {0}};
 
 static const tutti_algorithm_t barrier[] = {

@@ -9,6 +9,8 @@ libucc_sources += \
 	src/core/coll/ee.h \
 	src/core/coll/hierarchy.c \
 	src/core/coll/hierarchy.h \
+	src/core/coll/one_sided.c \
+	src/core/coll/one_sided.h \
 	src/core/coll/premultiply.c \
 	src/core/coll/recorder.c \
 	src/core/coll/recorder.h \

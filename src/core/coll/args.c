@@ -1,6 +1,7 @@
 /* Reads ucc_coll_args_t: which fields count on which rank, and whether they make sense. */
 #include "core/coll/args.h"
 
+#include "core/coll/one_sided.h"
 #include "core/coll/request.h"
 #include "core/mem/buffers.h"
 #include "core/mem/datatype.h"
@@ -265,6 +266,28 @@ static TUTTI_INLINE void args_reduce_scatter(args_reader_t *reader, const ucc_co
                    call->bytes / element, args->src.info.count);
 }
 
+/* Reads the blocks that this rank puts: their lengths are the source's, their places the peers'. */
+TUTTI_COLD static void args_one_sided(args_reader_t *reader, const ucc_coll_args_t *args)
+{
+    tutti_request_t         *request = reader->request;
+    tutti_call_t            *call    = reader->call;
+    ucc_coll_buffer_info_v_t places  = args->dst.info_v;
+
+    if (!tutti_datatype_bytes(args->src.info_v.datatype) ||
+        !tutti_datatype_bytes(places.datatype)) {
+        ARGS_REFUSE(reader, "%s takes only contiguous types", "@onesided");
+        return;
+    }
+    places.counts = args->src.info_v.counts;
+    args_varied(reader, &call->src, &args->src.info_v, true);
+    args_varied(reader, &call->dst, &places, true);
+    if (request->fault)
+        return;
+    for (uint32_t rank = 0; rank < call->size; rank++)
+        tutti_args_spans(request, &call->dst)[rank].bytes = call->src.spans[rank].bytes;
+    request->fault = tutti_one_sided_create(request);
+}
+
 static TUTTI_INLINE void args_reduction(args_reader_t *reader, const ucc_coll_args_t *args,
                                         bool receives)
 {
@@ -341,6 +364,10 @@ static TUTTI_INLINE void args_buffers(args_reader_t *reader, const ucc_coll_args
         call->bytes = call->dst.block_bytes * call->size;
         break;
     case UCC_COLL_TYPE_ALLTOALLV:
+        if (TUTTI_UNLIKELY(tutti_one_sided_wanted(reader->request->team, args))) {
+            args_one_sided(reader, args);
+            break;
+        }
         args_varied(reader, &call->dst, &args->dst.info_v, true);
         if (call->in_place)
             call->src = call->dst;
@@ -418,6 +445,8 @@ static TUTTI_INLINE void args_sign(tutti_request_t *request, ucc_coll_type_t typ
                                                   : tutti_datatype_code(call->reduction.datatype));
         signature.op       = (uint8_t)call->reduction.op;
     }
+    if (type == UCC_COLL_TYPE_ALLTOALLV) /* Its two meanings must not meet. */
+        signature.op = request->one_sided != NULL;
     uint64_t hash = tutti_hash(call->bytes, call->root);
     if (TUTTI_UNLIKELY(type & (UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV))) {
         const tutti_buffer_t *all = type & TUTTI_COLLS_REDUCING ? &call->src : &call->dst;

@@ -2,6 +2,7 @@
 #include "core/coll/request.h"
 
 #include "core/coll/hierarchy.h"
+#include "core/coll/one_sided.h"
 #include "core/coll/trace.h"
 #include "core/open_mpi.h"
 #include "utils/hash.h"
@@ -16,6 +17,8 @@ static void request_clear(tutti_request_t *request, ucc_team_h team)
 {
     if (request->packing)
         tutti_packing_free(request->packing);
+    free(request->one_sided);
+    request->one_sided      = NULL;
     request->packing        = NULL;
     request->team           = team;
     request->call.rank      = team->rank;
@@ -65,7 +68,9 @@ void tutti_requests_free(ucc_team_h team)
 ucc_status_t tutti_request_route(tutti_request_t *request)
 {
     const tutti_route_t *route = tutti_request_find_route(request);
-    request->call.can_pass     = route->remote;
+    if (TUTTI_UNLIKELY(request->one_sided))
+        request->route = &request->one_sided->route;
+    request->call.can_pass = route->remote;
     if (TUTTI_LIKELY(route->remote || (route->n_direct && !request->tagged) ||
                      (request->tagged && request->call.size == 1)))
         return UCC_OK;

@@ -63,14 +63,15 @@ typedef struct tutti_request {
     bool            remnant; /* An alltoallv whose short blocks have gone through the hierarchy. */
     STAILQ_ENTRY(tutti_request) finished_entry;
     TAILQ_ENTRY(tutti_request) queue_entry; /* In its sequence, or its track of the hierarchy. */
-    struct tutti_transfer *transfer;        /* Room for a send or a receive. */
-    tutti_span_t          *spans;           /* Room for both sides of a call on this team. */
-    tutti_packing_t       *packing;
-    struct tutti_request  *whole;   /* Set in all requests of a subteam: what they are part of. */
-    tutti_transport_t     *carrier; /* For the trace: what served its farthest part. */
-    tutti_trigger_t        trigger;
-    bool                   explained; /* `error` is that of the failure under way. */
-    char                   error[TUTTI_REASON_BYTES];
+    struct tutti_transfer  *transfer;       /* Room for a send or a receive. */
+    tutti_span_t           *spans;          /* Room for both sides of a call on this team. */
+    struct tutti_one_sided *one_sided;
+    tutti_packing_t        *packing;
+    struct tutti_request   *whole;   /* Set in all requests of a subteam: what they are part of. */
+    tutti_transport_t      *carrier; /* For the trace: what served its farthest part. */
+    tutti_trigger_t         trigger;
+    bool                    explained; /* `error` is that of the failure under way. */
+    char                    error[TUTTI_REASON_BYTES];
 } tutti_request_t;
 
 /* Walks a team's ordered calls and then its tagged ones. NULL stands before the first. */

@@ -2,6 +2,7 @@
 #include "core/coll/run.h"
 
 #include "core/coll/hierarchy.h"
+#include "core/coll/one_sided.h"
 #include "core/fault/control.h"
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
@@ -121,16 +122,6 @@ static tutti_run_t *run_take(ucc_context_h context)
     return run;
 }
 
-static ucc_status_t run_settle(tutti_request_t *request, ucc_status_t status)
-{
-    tutti_run_t *run = request->run;
-    if (status != UCC_OK)
-        return status;
-    SLIST_INSERT_HEAD(&request->team->context->idle_runs, run, entry);
-    request->run = NULL;
-    return UCC_OK;
-}
-
 /* A transport may register one allocation of a stitched range, or make a driver call that waits
  * for the very stream that a triggered call holds. Those calls go through our own staging. */
 static uint64_t run_mem_types(const tutti_request_t *request)
@@ -143,6 +134,29 @@ static uint64_t run_mem_types(const tutti_request_t *request)
                    tutti_buffer_stitched(&request->call.dst)
                ? host
                : types;
+}
+
+/* A one-sided call's second plan. */
+TUTTI_COLD static ucc_status_t run_follow_exchange(tutti_request_t *request)
+{
+    tutti_run_t       *run    = request->run;
+    const ucc_status_t status = tutti_one_sided_place(request);
+    if (status != UCC_OK)
+        return status;
+    if (request->route->remote)
+        run->wire.mem_types = run_mem_types(request);
+    return tutti_executor_post(run->executor, &request->call, &run->wire, request->route->choice);
+}
+
+static ucc_status_t run_settle(tutti_request_t *request, ucc_status_t status)
+{
+    if (TUTTI_UNLIKELY(request->one_sided) && status == UCC_OK && request->one_sided->exchanging)
+        status = run_follow_exchange(request);
+    if (status != UCC_OK)
+        return status;
+    SLIST_INSERT_HEAD(&request->team->context->idle_runs, request->run, entry);
+    request->run = NULL;
+    return UCC_OK;
 }
 
 ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
@@ -169,9 +183,10 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
         team->polls |= 1U << tutti_transport_index(team->context, route->local) |
                        1U << tutti_transport_index(team->context, route->remote);
     }
-    const ucc_status_t status =
-        tutti_executor_post(run->executor, &request->call, &run->wire, choice);
-    request->choice = tutti_executor_choice(run->executor);
+    const tutti_call_t *call =
+        TUTTI_UNLIKELY(request->one_sided) ? tutti_one_sided_begin(request) : &request->call;
+    const ucc_status_t status = tutti_executor_post(run->executor, call, &run->wire, choice);
+    request->choice           = tutti_executor_choice(run->executor);
     return run_settle(request, status);
 }
 

@@ -48,7 +48,7 @@ static bool schedule_conflicts(const tutti_request_t *request)
 {
     for (const tutti_request_t *earlier = TAILQ_FIRST(&request->team->ordered); earlier != request;
          earlier                        = TAILQ_NEXT(earlier, entry)) {
-        if (request->packing || earlier->packing ||
+        if (request->packing || earlier->packing || request->one_sided || earlier->one_sided ||
             tutti_buffers_conflict(&earlier->call, &request->call))
             return true;
     }

@@ -547,3 +547,46 @@ TEST(Flags, AHintOfALaterApiIsIgnoredAndContiguousBlocksNeedNoDisplacements)
         EXPECT_EQ((std::vector<int32_t>{0, 10, 11}), std::vector<int32_t>(dst, dst + 3));
     });
 }
+
+/* Rank r puts r + p + 1 elements to rank p, and all lie there in falling order of r. */
+TEST_P(Arguments, OfAOneSidedAlltoallvArePlacesInThePeersBuffers)
+{
+    for (const unsigned ranks : {1, 2, 5})
+        job_of(ranks).env("UCC_TL_UCP_TUNE", "alltoallv:0-inf:@onesided").run([](Rank &rank) {
+            for (const uint32_t scale : {1, 70000}) {
+                const uint32_t        room = 2 * rank.size * scale;
+                std::vector<uint32_t> counts, sources, places;
+                std::vector<int32_t>  src, dst(rank.size * room), due(dst.size(), -1);
+                int64_t               work = 0;
+                for (uint32_t peer = 0; peer < rank.size; peer++) {
+                    counts.push_back((rank.id + peer + 1) * scale);
+                    sources.push_back(src.size());
+                    places.push_back((rank.size - 1 - rank.id) * room);
+                    src.insert(src.end(), counts[peer], 10 * rank.id + peer);
+                    std::fill_n(due.begin() + (rank.size - 1 - peer) * room, counts[peer],
+                                10 * peer + rank.id);
+                }
+                ucc_coll_args_t args = {UCC_COLL_ARGS_FIELD_FLAGS |
+                                            UCC_COLL_ARGS_FIELD_GLOBAL_WORK_BUFFER,
+                                        UCC_COLL_TYPE_ALLTOALLV};
+                args.flags = UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS | UCC_COLL_ARGS_FLAG_PERSISTENT;
+                args.src.info_v = {src.data(), reinterpret_cast<ucc_count_t *>(counts.data()),
+                                   reinterpret_cast<ucc_aint_t *>(sources.data()), UCC_DT_INT32,
+                                   UCC_MEMORY_TYPE_HOST};
+                args.dst.info_v = {dst.data(), nullptr,
+                                   reinterpret_cast<ucc_aint_t *>(places.data()), UCC_DT_INT32,
+                                   UCC_MEMORY_TYPE_UNKNOWN};
+                args.global_work_buffer = &work;
+                ucc_coll_req_h request;
+                ASSERT_OK(ucc_collective_init(&args, &request, rank.world.handle));
+                for (int post = 0; post < 2; post++) {
+                    std::fill(dst.begin(), dst.end(), -1);
+                    ASSERT_OK(ucc_collective_post(request));
+                    EXPECT_OK(rank.wait(request));
+                    EXPECT_TRUE(due == dst);
+                }
+                EXPECT_OK(ucc_collective_finalize(request));
+            }
+            check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALLV, 100}); /* It has no work buffer. */
+        });
+}
