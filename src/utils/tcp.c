@@ -96,6 +96,12 @@ bool tutti_tcp_is_ours(const struct in6_addr *host)
     return tcp_find_interface(host, name);
 }
 
+void tutti_tcp_print(const struct in6_addr *host, char name[TUTTI_TCP_NAME_BYTES])
+{
+    const bool v4 = IN6_IS_ADDR_V4MAPPED(host);
+    inet_ntop(v4 ? AF_INET : AF_INET6, &host->s6_addr32[v4 ? 3 : 0], name, TUTTI_TCP_NAME_BYTES);
+}
+
 /* Connecting a datagram socket looks the route up, and sends nothing. */
 void tutti_tcp_name_route(const struct in6_addr *host, char name[TUTTI_TCP_NAME_BYTES])
 {
@@ -105,11 +111,22 @@ void tutti_tcp_name_route(const struct in6_addr *host, char name[TUTTI_TCP_NAME_
 
     if (fd < 0 || connect(fd, &to.any, sizeof(to)) < 0 || !tutti_tcp_local_address(fd, &from) ||
         !tcp_find_interface(&from.host, name))
-        inet_ntop(to.any.sa_family,
-                  to.any.sa_family == AF_INET ? (const void *)&to.v4.sin_addr : host, name,
-                  TUTTI_TCP_NAME_BYTES);
+        tutti_tcp_print(host, name);
     if (fd >= 0)
         close(fd);
+}
+
+int tutti_tcp_connect(const struct in6_addr *from, const tutti_tcp_address_t *to)
+{
+    const tcp_name_t source = tcp_name(&(tutti_tcp_address_t){*from, 0}), target = tcp_name(to);
+    const int fd = socket(target.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || (bind(fd, &source.any, sizeof(source)) == 0 &&
+                   (connect(fd, &target.any, sizeof(target)) == 0 || errno == EINPROGRESS)))
+        return fd;
+    const int cause = errno;
+    close(fd);
+    errno = cause;
+    return -1;
 }
 
 static bool tcp_set(int fd, int level, int option, int value)

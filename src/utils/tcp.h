@@ -49,6 +49,11 @@ bool tutti_tcp_is_ours(const struct in6_addr *host);
 /* Names our interface that leads to `host`, or gives that address where no route does. */
 void tutti_tcp_name_route(const struct in6_addr *host, char name[TUTTI_TCP_NAME_BYTES]);
 
+void tutti_tcp_print(const struct in6_addr *host, char name[TUTTI_TCP_NAME_BYTES]);
+
+/* Returns a socket that has started to connect from that address of ours, or -1 with errno. */
+int tutti_tcp_connect(const struct in6_addr *from, const tutti_tcp_address_t *to);
+
 /* Starts to connect. */
 void tutti_probe_open(tutti_probe_t *probe, const tutti_tcp_address_t *to, double now);
 /* Updates its state. Without a connection it tries again each second, so it never backs off. */

@@ -102,3 +102,105 @@ def test_a_bridge_of_containers_is_passed_over(job, oob):
 )
 def test_settings_steer_the_data(job, variables, interface):
     assert_crossed(job(2, TWO_NETWORKS, **variables), interface)
+
+
+# A gateway that answers for its own address, and drops what it should pass on.
+BLACK_HOLE = """
+    for m in 0 1; do
+        on m$m "ip neighbour add 192.0.2.254 lladdr 02:00:00:00:00:01 dev eth0 &&
+            ip route replace default via 192.0.2.254 dev eth0"
+    done"""
+# Machines that are joined by eth1 alone. Their eth0 comes first, and has the default route.
+ETH1 = "plug 0 eth1 good 198.51.100.1/24; plug 1 eth1 good 198.51.100.2/24"
+UNPLUGGED = "switch link set port1 nomaster"
+READDRESSED = (
+    'on m1 "ip address flush eth0; ip address add {} dev eth0; ip route add default dev eth0"'
+)
+ROUTED = """
+    plug 0 eth1 good 10.1.0.1/24; plug 1 eth1 good 10.2.0.1/24
+    on m0 ip route add 10.2.0.0/24 dev eth1; on m1 ip route add 10.1.0.0/24 dev eth1"""
+PRIVATE = "plug 0 ib0 left 10.1.0.1/24; plug 1 ib0 right 10.2.0.1/24"
+
+
+@pytest.mark.parametrize(
+    "setup, interface, oob",
+    [
+        (f"{ETH1}; {UNPLUGGED}", "eth1", "context"),
+        (f"{ETH1}; {UNPLUGGED}", "eth1", "team"),
+        (f"{ETH1}; {READDRESSED.format('192.0.2.1/24')}; {UNPLUGGED}", "eth1", "context"),
+        (f"{ETH1}; {READDRESSED.format('10.9.0.1/24')}", "eth1", "team"),
+        (f"{ROUTED}; {UNPLUGGED}", "eth1", "context"),
+        (f"{PRIVATE}; {BLACK_HOLE}", "eth0", "team"),
+        (f"plug 0 eth1 good fd00::1/64; plug 1 eth1 good fd00::2/64; {UNPLUGGED}", "eth1", "team"),
+        (
+            """bridge 0 br0 198.51.100.1/24; bridge 1 br0 198.51.100.2/24
+            for m in 0 1; do on m$m "ip address flush eth0; ip link set eth0 master br0"; done""",
+            "eth0",
+            "context",
+        ),
+    ],
+    ids=[
+        "the first is cut",
+        "the first is cut, team's allgather",
+        "the first has one address everywhere",
+        "a subnet beats a default route",
+        "only a route leads there",
+        "private subnets and a dead gateway",
+        "only IPv6 works",
+        "the uplink is a bridge",
+    ],
+)
+def test_an_interface_that_does_not_lead_to_the_peer_is_passed_over(job, setup, interface, oob):
+    outcome = job(2, setup, each=2, oob=oob)
+    outcome.sent.pop("br0", None)
+    assert_crossed(outcome, interface)
+
+
+def test_each_pair_of_machines_finds_its_own_network(job):
+    setup = f"{ETH1}; plug 1 eth2 other 10.1.0.2/24; plug 2 eth2 other 10.1.0.3/24; {UNPLUGGED}"
+    outcome = job(3, setup)
+    assert (outcome.statuses, outcome.said) == ([0, 0, 0], "")
+    assert min(outcome.sent["eth0"], outcome.sent["eth1"]) >= MIB
+
+
+def test_an_address_that_two_peers_share_is_passed_over(job):
+    """Both listen on one port, so a connection meant for machine 1 would reach machine 2."""
+    setup = f"""{ETH1}; plug 2 eth1 good 198.51.100.3/24
+        {READDRESSED.format("192.0.2.3/24")}; {UNPLUGGED}"""
+    outcome = job(3, setup, UCX_TCP_PORT_RANGE="20000-20000")
+    assert (outcome.statuses, outcome.said) == ([0, 0, 0], "")
+
+
+@pytest.mark.parametrize(
+    "setup, variables, words",
+    [
+        (
+            f"{PRIVATE}; {UNPLUGGED}",
+            {},
+            [
+                "its eth0 at 192.0.2.2 from eth0 (No route to host)",
+                "its ib0 at 10.2.0.1",
+                "NCCL_SOCKET_IFNAME",
+            ],
+        ),
+        (
+            READDRESSED.format("192.0.2.1/24"),
+            {},
+            ["192.0.2.1 (this machine has that address too)", "UCX_NET_DEVICES"],
+        ),
+        ("", {"NCCL_SOCKET_IFNAME": "wlan"}, ["no interface", "NCCL_SOCKET_IFNAME=wlan"]),
+        (
+            f"{PRIVATE}; {BLACK_HOLE}",
+            {"UCC_TL_UCP_SOCKET_IFNAME": "ib", "UCC_LINK_TIMEOUT": "2s"},
+            ["its ib0 at 10.2.0.1 from ib0 (no answer)", "UCC_TL_UCP_SOCKET_IFNAME=ib"],
+        ),
+    ],
+    ids=["nothing routes", "one address", "a name that matches nothing", "silence"],
+)
+def test_where_nothing_works_a_line_lists_what_was_tried(job, setup, variables, words):
+    outcome = job(2, setup, **variables)
+    line = next(line for line in outcome.said.splitlines() if "leads to host m1" in line)
+    assert outcome.statuses == [2, 2]
+    assert [word for word in words if word not in line] == []
+    assert "UCX  " not in outcome.said
+    assert outcome.seconds < 10

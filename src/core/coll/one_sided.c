@@ -12,18 +12,21 @@ static bool one_sided_is_tuned(const tutti_tune_t *tune, uint32_t ranks, ucc_mem
     bool tuned = false;
     for (size_t i = 0; i < tune->count; i++) {
         const tutti_tune_rule_t *rule = &tune->rules[i];
-        if (rule->coll_type == UCC_COLL_TYPE_ALLTOALLV && rule->choice.algorithm && !rule->min_bytes &&
-            rule->min_ranks <= ranks && ranks <= rule->max_ranks && (rule->mem_types & UCC_BIT(memory)))
+        if (rule->coll_type == UCC_COLL_TYPE_ALLTOALLV && rule->choice.algorithm &&
+            !rule->min_bytes && rule->min_ranks <= ranks && ranks <= rule->max_ranks &&
+            (rule->mem_types & UCC_BIT(memory)))
             tuned = strcmp(tutti_algorithm_name(rule->choice.algorithm), "onesided") == 0;
     }
     return tuned;
 }
 
-/* Any transport's TUNE counts, since one for tl/ucp is meant for the calls that tl/shm takes too. */
+/* Any transport's TUNE counts, since one for tl/ucp is meant for the calls that tl/shm takes too.
+ */
 bool tutti_one_sided_wanted(ucc_team_h team, const ucc_coll_args_t *args)
 {
-    const uint64_t flags =
-        args->mask & UCC_COLL_ARGS_FIELD_FLAGS ? args->flags : UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS;
+    const uint64_t   flags  = args->mask & UCC_COLL_ARGS_FIELD_FLAGS
+                                  ? args->flags
+                                  : UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS;
     tutti_mem_attr_t memory = {.type = args->dst.info_v.mem_type};
     bool             tuned  = false;
 
@@ -44,12 +47,13 @@ ucc_status_t tutti_one_sided_create(tutti_request_t *request)
     const size_t       bytes     = call->size * sizeof(tutti_span_t);
     tutti_one_sided_t *one_sided = calloc(1, sizeof(*one_sided) + 2 * bytes);
     if (!(request->one_sided = one_sided))
-        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the counts of %u ranks", call->size);
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the counts of %u ranks",
+                          call->size);
 
     tutti_span_t *spans = tutti_args_spans(request, &call->dst);
     memcpy(one_sided->spans, spans, bytes);
     memset(spans, 0, bytes);
-    one_sided->dst_type = call->dst.mem_type;
+    one_sided->dst_type       = call->dst.mem_type;
     one_sided->route          = *request->team->routes[__builtin_ctz(call->type)];
     one_sided->route.n_direct = 0;
     if (!one_sided->route.choice.algorithm) /* That keeps it out of the hierarchy. */
@@ -79,7 +83,7 @@ ucc_status_t tutti_one_sided_place(tutti_request_t *request)
     tutti_call_t      *call      = &request->call;
 
     one_sided->exchanging = false;
-    call->dst.mem_type = one_sided->dst_type;
+    call->dst.mem_type    = one_sided->dst_type;
     memcpy(tutti_args_spans(request, &call->dst), one_sided->spans + call->size,
            call->size * sizeof(tutti_span_t));
     return tutti_buffers_check(call);

@@ -7,7 +7,7 @@
 #include <sys/resource.h>
 
 /* For a context's own sockets, segments and UCX workers. */
-#define DESCRIPTORS_OF_CONTEXT 64
+#define DESCRIPTORS_OF_CONTEXT 128
 
 static pthread_mutex_t descriptors_lock = PTHREAD_MUTEX_INITIALIZER;
 static size_t          descriptors_reserved; /* By all contexts. */

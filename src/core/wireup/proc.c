@@ -99,6 +99,23 @@ tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *addre
     return proc;
 }
 
+const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known, const tutti_peer_t *previous)
+{
+    const tutti_view_t *view  = TUTTI_OWNER(known, const tutti_view_t, peer);
+    const ptrdiff_t     index = view - view->proc->views;
+    const tutti_proc_t *proc =
+        previous ? SLIST_NEXT(TUTTI_OWNER(previous, const tutti_view_t, peer)->proc, entry)
+                 : SLIST_FIRST(&view->proc->context->remote);
+    while (proc && !proc->views[index].entry)
+        proc = SLIST_NEXT(proc, entry);
+    return proc ? &proc->views[index].peer : NULL;
+}
+
+const char *tutti_peer_host(const tutti_peer_t *peer)
+{
+    return TUTTI_OWNER(peer, const tutti_view_t, peer)->proc->address->host;
+}
+
 bool tutti_proc_leaves(tutti_proc_t *proc)
 {
     const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;

@@ -335,6 +335,14 @@ typedef struct tutti_tl {
 /* A member, as the calling TL sees it. */
 TUTTI_EXPORT tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params, uint32_t rank);
 
+/* Walks the remote peers that `known`'s context knows, and that have the TL. It starts and ends
+ * with NULL. */
+TUTTI_EXPORT const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known,
+                                                 const tutti_peer_t *previous);
+
+/* The name of a peer's machine, for a line. */
+TUTTI_EXPORT const char *tutti_peer_host(const tutti_peer_t *peer);
+
 /* Whether a near peer's context still exists. Any thread may ask, at any time. */
 TUTTI_EXPORT bool tutti_peer_alive(const tutti_peer_t *peer);
 

@@ -141,10 +141,10 @@ TEST(Host, IsToldOfAHardLimitOnDescriptorsThatCannotHoldATeam)
 {
     if (!can_make_machines())
         GTEST_SKIP() << "making machines takes root";
-    job_on_machines(12).run_bare([](Rank &rank) {
+    job_on_machines(20).run_bare([](Rank &rank) {
         Team team;
         ASSERT_OK(rank.open_context());
-        const rlimit limit = {open_descriptors() + 16, open_descriptors() + 16};
+        const rlimit limit = {open_descriptors() + 24, open_descriptors() + 24};
         if (rank.id == 1) {
             ASSERT_EQ(0, setrlimit(RLIMIT_NOFILE, &limit));
         }

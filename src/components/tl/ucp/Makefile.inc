@@ -9,6 +9,8 @@ lib_ucc_libucc_tl_ucp_so_SOURCES = \
 	src/components/tl/ucp/link.c \
 	src/components/tl/ucp/link.h \
 	src/components/tl/ucp/messages.c \
+	src/components/tl/ucp/route.c \
+	src/components/tl/ucp/route.h \
 	src/components/tl/ucp/ucp.c \
 	src/components/tl/ucp/ucp.h \
 	src/utils/tcp.c \

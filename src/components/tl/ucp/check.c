@@ -14,7 +14,7 @@ static bool ucp_check_begin(ucp_state_t *state)
     ucp_ep_h                  endpoint;
 
     if (state->card->queues == UCP_QUEUES_NONE ||
-        ucp_open_worker(state, &state->checker) != UCS_OK ||
+        ucp_open_worker(state->networks->context, &state->checker) != UCS_OK ||
         ucp_ep_create(state->checker, &params, &endpoint) != UCS_OK)
         return false;
     state->check_arrived     = false;
@@ -40,7 +40,8 @@ ucc_status_t ucp_check(void *context)
     const bool late    = tutti_now() > state->check_ends;
 
     for (bool moved = true; moved && !arrived;) {
-        moved   = ucp_worker_progress(state->checker) + ucp_worker_progress(state->worker) > 0;
+        moved =
+            ucp_worker_progress(state->checker) + ucp_worker_progress(state->networks->worker) > 0;
         arrived = state->check_arrived;
     }
     if (!arrived && !late)

@@ -14,6 +14,8 @@
 
 /* Those of Docker and its networks, libvirt, Kubernetes, Podman and LXC. */
 #define DEVICES_CONTAINER_BRIDGES "@(docker*|br-????????????|virbr*|cni*|podman*|lx[cd]br*)"
+/* Each interface costs a start of UCX, which opens every RDMA card. */
+#define DEVICES_BESIDE_RDMA 2
 
 static bool devices_is_container_bridge(const char *name)
 {
@@ -49,53 +51,18 @@ static long devices_promise(const devices_t *devices, const char *name)
     return devices->rdma && devices_has_rdma(name) ? -1 : devices_speed(name);
 }
 
-static uint8_t devices_count_bits(const void *mask, size_t bytes)
-{
-    unsigned bits = 0;
-    for (size_t i = 0; i < bytes; i++)
-        bits += (unsigned)__builtin_popcount(((const uint8_t *)mask)[i]);
-    return (uint8_t)bits;
-}
-
-/* As in UCX: the interface's first IPv4 address, or else its first IPv6 one that is not link-local.
- */
-static bool devices_find_address(const struct ifaddrs *all, devices_interface_t *interface)
-{
-    bool found = false;
-    for (const struct ifaddrs *at = all; at; at = at->ifa_next) {
-        if (!at->ifa_addr || !at->ifa_netmask || strcmp(at->ifa_name, interface->name) != 0)
-            continue;
-        if (at->ifa_addr->sa_family == AF_INET) {
-            const struct sockaddr_in *address = (const struct sockaddr_in *)at->ifa_addr;
-            const struct sockaddr_in *mask    = (const struct sockaddr_in *)at->ifa_netmask;
-            interface->ip =
-                (struct in6_addr){.s6_addr32 = {0, 0, htonl(0xffff), address->sin_addr.s_addr}};
-            interface->subnet_bits = 96 + devices_count_bits(&mask->sin_addr, 4);
-            return true;
-        }
-        const struct sockaddr_in6 *address = (const struct sockaddr_in6 *)at->ifa_addr;
-        const struct sockaddr_in6 *mask    = (const struct sockaddr_in6 *)at->ifa_netmask;
-        if (!found && at->ifa_addr->sa_family == AF_INET6 &&
-            !IN6_IS_ADDR_LINKLOCAL(&address->sin6_addr)) {
-            interface->ip          = address->sin6_addr;
-            interface->subnet_bits = devices_count_bits(&mask->sin6_addr, 16);
-            found                  = true;
-        }
-    }
-    return found;
-}
-
 /* Keeps `interfaces` sorted, and of equals the one that came first in front. */
-static void devices_insert(devices_t *devices, const devices_interface_t *interface)
+static void devices_insert(devices_t *devices, const char *name)
 {
-    const long promise = devices_promise(devices, interface->name);
-    unsigned   at      = devices->n_interfaces;
-    for (; at && devices_promise(devices, devices->interfaces[at - 1].name) < promise; at--)
-        if (at < DEVICES_MAX_INTERFACES)
-            devices->interfaces[at] = devices->interfaces[at - 1];
-    if (at < DEVICES_MAX_INTERFACES)
-        devices->interfaces[at] = *interface;
-    devices->n_interfaces = MIN(devices->n_interfaces + 1, DEVICES_MAX_INTERFACES);
+    const unsigned most    = devices->rdma ? DEVICES_BESIDE_RDMA : DEVICES_MAX_INTERFACES;
+    const long     promise = devices_promise(devices, name);
+    unsigned       at      = devices->n_interfaces;
+    for (; at && devices_promise(devices, devices->interfaces[at - 1]) < promise; at--)
+        if (at < most)
+            memcpy(devices->interfaces[at], devices->interfaces[at - 1], IF_NAMESIZE);
+    if (at < most)
+        snprintf(devices->interfaces[at], IF_NAMESIZE, "%s", name);
+    devices->n_interfaces = MIN(devices->n_interfaces + 1, most);
 }
 
 static void devices_add_other(devices_t *devices, const char *name)
@@ -148,23 +115,22 @@ static void devices_find_tcp(const char *text, const struct ifaddrs *all, const 
 {
     unsigned usable = 0;
     for (const struct ifaddrs *at = all; at; at = at->ifa_next) {
-        devices_interface_t interface = {0};
-        snprintf(interface.name, sizeof(interface.name), "%s", at->ifa_name);
         if ((at->ifa_addr && at->ifa_addr->sa_family != AF_PACKET) ||
-            !devices_has_tcp_on(text, interface.name))
+            !devices_has_tcp_on(text, at->ifa_name))
             continue;
         if (at->ifa_flags & IFF_LOOPBACK) {
-            devices_add_other(devices, interface.name);
+            devices_add_other(devices, at->ifa_name);
+            devices->tcp = true;
             continue;
         }
         usable++;
-        if ((!*wanted || tutti_text_selects(wanted, interface.name)) &&
-            devices_find_address(all, &interface))
-            devices_insert(devices, &interface);
+        if (!*wanted || tutti_text_selects(wanted, at->ifa_name))
+            devices_insert(devices, at->ifa_name);
     }
+    devices->tcp |= devices->n_interfaces > 0;
     /* A machine may have nothing but such a bridge, with the other ranks in its containers. */
     while (!*wanted && devices->n_interfaces > 1 &&
-           devices_is_container_bridge(devices->interfaces[devices->n_interfaces - 1].name))
+           devices_is_container_bridge(devices->interfaces[devices->n_interfaces - 1]))
         devices->n_interfaces--;
     devices->passed_over = usable > devices->n_interfaces;
 }
@@ -177,21 +143,10 @@ bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices)
         free(text);
         return false;
     }
-    *devices = (devices_t){.shared_memory = strstr(text, " posix/") || strstr(text, " sysv/"),
-                           .tcp           = strstr(text, " tcp/")};
+    *devices = (devices_t){.shared_memory = strstr(text, " posix/") || strstr(text, " sysv/")};
     devices_find_rdma(text, devices);
     devices_find_tcp(text, all, wanted, devices);
     freeifaddrs(all);
     free(text);
     return true;
-}
-
-void devices_list(const devices_t *devices, unsigned first, unsigned count,
-                  char list[2 * DEVICES_LIST_BYTES])
-{
-    char *end = stpcpy(list, devices->others);
-    for (unsigned i = first; i < first + count; i++)
-        end += sprintf(end, "%s,", devices->interfaces[i].name);
-    if (end > list)
-        end[-1] = '\0';
 }

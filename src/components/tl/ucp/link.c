@@ -153,7 +153,7 @@ static bool link_is_our_listener(const ucp_links_t *links, const tutti_tcp_addre
 }
 
 /* An address ends with its listeners, and then their number. */
-static const tutti_tcp_address_t *link_listeners(const tutti_peer_t *peer, uint32_t *count)
+const tutti_tcp_address_t *ucp_link_listeners(const tutti_peer_t *peer, uint32_t *count)
 {
     const uint32_t *last =
         (const uint32_t *)((const char *)peer->address + peer->address_bytes) - 1;
@@ -167,7 +167,7 @@ static const tutti_tcp_address_t *link_match(const link_scan_t *scan, bool accep
                                              const tutti_peer_t *peer)
 {
     uint32_t                   count;
-    const tutti_tcp_address_t *listeners = link_listeners(peer, &count);
+    const tutti_tcp_address_t *listeners = ucp_link_listeners(peer, &count);
     for (uint32_t i = 0; i < count; i++) {
         if (link_same_host(&listeners[i], &scan->remote) &&
             (accepted || listeners[i].port == scan->remote.port))
@@ -515,7 +515,7 @@ void ucp_links_destroy(ucp_links_t *links)
 static void link_probe_listeners(ucp_links_t *links, const tutti_peer_t *peer, double now)
 {
     uint32_t                   count;
-    const tutti_tcp_address_t *listeners = link_listeners(peer, &count);
+    const tutti_tcp_address_t *listeners = ucp_link_listeners(peer, &count);
 
     links->n_probes = 0;
     for (int ours_too = 0; ours_too < 2 && !links->n_probes; ours_too++) {

@@ -2,6 +2,8 @@
 #ifndef TUTTI_TL_UCP_LINK_H
 #define TUTTI_TL_UCP_LINK_H
 
+#include "utils/tcp.h"
+
 #include <ucc/api/tutti_tl.h>
 
 typedef struct ucp_links ucp_links_t;
@@ -13,6 +15,8 @@ void         ucp_links_destroy(ucp_links_t *links);
 /* Finds the worker's listeners, and appends them to our address, which holds UCX's own. Returns
  * the reallocated address, or NULL after it has freed it. */
 void *ucp_links_publish(ucp_links_t *links, void *address, size_t *bytes);
+
+const tutti_tcp_address_t *ucp_link_listeners(const tutti_peer_t *peer, uint32_t *count);
 
 /* The TL's entries of these names. */
 void         ucp_links_check(void *context, tutti_peer_link_t *first);

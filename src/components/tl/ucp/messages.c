@@ -15,6 +15,8 @@
 #define UCP_HELD_BYTES 8192
 /* Marks the offer of such a message. */
 #define UCP_OFFER_HELD 1
+/* An offer has its worker's number from this bit on, where an address has zeroes. */
+#define UCP_OFFER_WORKER 60
 
 /* Lies in a message's scratch while UCX has it. */
 typedef struct __attribute__((may_alias)) ucp_transfer {
@@ -95,14 +97,17 @@ static bool ucp_in_peer_mode(const ucp_state_t *state, const tutti_peer_t *peer)
 static ucs_status_t ucp_open_endpoint(ucp_state_t *state, tutti_peer_t *peer, bool peer_mode,
                                       void **result)
 {
+    route_t route;
+    route_find(state, peer, &route);
     const ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address     = (const ucp_address_t *)((const ucp_card_t *)peer->address)->worker,
+        .address     = route.address,
         .err_mode    = peer_mode ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
         .err_handler = {ucp_endpoint_failed, peer}};
     ucp_ep_h           endpoint;
-    const ucs_status_t status = ucp_ep_create(state->worker, &params, &endpoint);
+    const ucs_status_t status =
+        ucp_ep_create(state->networks[route.worker].worker, &params, &endpoint);
     if (status == UCS_OK)
         *result = endpoint;
     return status;
@@ -146,6 +151,10 @@ void ucp_send(void *context, tutti_message_t *message)
         .user_data   = message,
         .memory_type = ucp_memory_types[message->mem_type]};
 
+    if (TUTTI_UNLIKELY(!message->peer->state) && !route_find(state, message->peer, &(route_t){0})) {
+        route_hold(context, message);
+        return;
+    }
     *ucp_transfer(message) = (ucp_transfer_t){0};
     ucp_ep_h endpoint      = message->peer->state;
     if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(context, message)))
@@ -159,7 +168,13 @@ void ucp_send(void *context, tutti_message_t *message)
 
 static void *ucp_offered(uintptr_t offer)
 {
-    return (void *)(offer & ~(uintptr_t)UCP_OFFER_HELD); // NOLINT(performance-no-int-to-ptr)
+    offer &= (UCC_BIT(UCP_OFFER_WORKER) - 1) & ~(uintptr_t)UCP_OFFER_HELD;
+    return (void *)offer; // NOLINT(performance-no-int-to-ptr)
+}
+
+static ucp_worker_h ucp_offering(const ucp_state_t *state, uintptr_t offer)
+{
+    return state->networks[offer >> UCP_OFFER_WORKER].worker;
 }
 
 /* Within its handler, UCX lets go of a message by what the handler returns. */
@@ -170,7 +185,7 @@ void ucp_drop(void *context, tutti_peer_t *peer, uintptr_t offer)
     if (state->arriving == ucp_offered(offer))
         state->arriving = NULL;
     else
-        ucp_am_data_release(state->worker, ucp_offered(offer));
+        ucp_am_data_release(ucp_offering(state, offer), ucp_offered(offer));
 }
 
 void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
@@ -193,14 +208,14 @@ void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
     }
     *ucp_transfer(message) = (ucp_transfer_t){0};
     ucp_track(state, message,
-              ucp_am_recv_data_nbx(state->worker, ucp_offered(offer), message->buffer,
+              ucp_am_recv_data_nbx(ucp_offering(state, offer), ucp_offered(offer), message->buffer,
                                    message->got_bytes, &param));
 }
 
-static ucs_status_t ucp_arrived(void *context, const void *header, size_t header_bytes, void *data,
+static ucs_status_t ucp_arrived(void *network, const void *header, size_t header_bytes, void *data,
                                 size_t bytes, const ucp_am_recv_param_t *param)
 {
-    ucp_state_t    *state   = context;
+    ucp_state_t    *state   = ((ucp_network_t *)network)->state;
     tutti_arrival_t arrival = {.bytes = bytes, .data = data};
 
     if (header_bytes != sizeof(arrival.header))
@@ -211,6 +226,9 @@ static ucs_status_t ucp_arrived(void *context, const void *header, size_t header
     else if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA) && bytes > UCP_HELD_BYTES &&
              !((uintptr_t)data & UCP_OFFER_HELD))
         arrival.offer = (uintptr_t)data | UCP_OFFER_HELD;
+    if (arrival.offer)
+        arrival.offer |= (uintptr_t)((ucp_network_t *)network - state->networks)
+                         << UCP_OFFER_WORKER;
     state->arriving  = arrival.offer ? data : NULL;
     const bool taken = tutti_message_arrived(state->core, state, &arrival);
     const bool kept  = taken && state->arriving;
@@ -220,50 +238,57 @@ static ucs_status_t ucp_arrived(void *context, const void *header, size_t header
     return kept ? UCS_INPROGRESS : UCS_OK;
 }
 
-static ucs_status_t ucp_check_arrived(void *context, const void *header, size_t header_bytes,
+static ucs_status_t ucp_check_arrived(void *network, const void *header, size_t header_bytes,
                                       void *data, size_t bytes, const ucp_am_recv_param_t *param)
 {
     (void)header, (void)header_bytes, (void)data, (void)bytes, (void)param;
-    ((ucp_state_t *)context)->check_arrived = true;
+    ((ucp_network_t *)network)->state->check_arrived = true;
     return UCS_OK;
 }
 
-ucs_status_t ucp_listen(ucp_state_t *state)
+ucs_status_t ucp_listen(ucp_network_t *network)
 {
     const ucp_am_recv_callback_t handlers[] = {
         [UCP_ID_MESSAGE] = ucp_arrived, [UCP_ID_CHECK] = ucp_check_arrived};
     ucs_status_t status = UCS_OK;
     for (unsigned id = 0; id <= UCP_ID_CHECK && status == UCS_OK; id++)
         status = ucp_worker_set_am_recv_handler(
-            state->worker,
+            network->worker,
             &(ucp_am_handler_param_t){
                 .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                               UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
                 .id    = id,
                 .flags = UCP_AM_FLAG_WHOLE_MSG,
                 .cb    = handlers[id],
-                .arg   = state});
+                .arg   = network});
     return status;
 }
 
 /* UCX takes nothing back. A send ends when its receiver drops it, and a fetch when it has come. */
 void ucp_cancel(void *context, tutti_message_t *message)
 {
-    (void)context, (void)message;
+    route_cancel(context, message);
 }
 
+/* UCX polls nothing for a worker that has no connection. */
 bool ucp_progress(void *context)
 {
-    return ucp_worker_progress(((ucp_state_t *)context)->worker) > 0;
+    ucp_state_t *state = context;
+    bool moved = TUTTI_UNLIKELY(!LIST_EMPTY(&state->routes.searches)) && route_progress(state);
+    for (unsigned i = 0; i < state->n_networks; i++)
+        moved |= ucp_worker_progress(state->networks[i].worker) > 0;
+    return moved;
 }
 
 ucc_status_t ucp_arm(void *context, int *fd)
 {
     const ucp_state_t *state = context;
-    return ucp_worker_get_efd(state->worker, fd) == UCS_OK &&
-                   ucp_worker_arm(state->worker) == UCS_OK
-               ? UCC_OK
-               : UCC_INPROGRESS;
+    bool               armed = LIST_EMPTY(&state->routes.searches);
+    if ((*fd = state->events) < 0)
+        armed &= ucp_worker_get_efd(state->networks->worker, fd) == UCS_OK;
+    for (unsigned i = 0; i < state->n_networks && armed; i++)
+        armed = ucp_worker_arm(state->networks[i].worker) == UCS_OK;
+    return armed ? UCC_OK : UCC_INPROGRESS;
 }
 
 static bool ucp_has_transfers(const ucp_state_t *state, const tutti_peer_t *peer)
@@ -314,6 +339,7 @@ static void ucp_abandon(ucp_state_t *state, const tutti_peer_t *peer, bool detou
 void ucp_peer_release(void *context, tutti_peer_t *peer)
 {
     const bool peer_mode = ucp_in_peer_mode(context, peer);
+    route_release(context, peer);
     if (peer->detour && peer->detour != peer->state) {
         ucp_close(context, peer, peer->detour, true);
         peer->detour = NULL;

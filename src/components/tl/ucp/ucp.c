@@ -1,12 +1,14 @@
 /* TL UCP's table, and how it starts UCX. */
 #include "components/tl/ucp/ucp.h"
 
-#include "components/tl/ucp/devices.h"
 #include "components/tl/ucp/host.h"
+#include "utils/macros.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 typedef struct {
     const char *net_devices;
@@ -71,8 +73,8 @@ static bool ucp_user_sets(const char *const names[2])
     return (names[0] && getenv(names[0])) || (names[1] && getenv(names[1]));
 }
 
-static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t *tl,
-                                     unsigned tweaked, const char *net_devices)
+static ucs_status_t ucp_open_context(const tutti_tl_params_t *tl, unsigned tweaked,
+                                     const char *net_devices, ucp_context_h *context)
 {
     const unsigned     peers  = tl->estimated_peers;
     const ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_NAME |
@@ -97,6 +99,9 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
     const bool since_1_17 = major > 1 || minor >= 17;
     if (status == UCS_OK && since_1_17 && !getenv("UCX_RNDV_THRESH"))
         status = ucp_config_modify(config, "RNDV_THRESH", "intra:33k,inter:auto");
+    /* A machine's uplink may be a bridge. We leave out those of containers ourselves. */
+    if (status == UCS_OK && since_1_17 && !getenv("UCX_TCP_BRIDGE_ENABLE") && (tweaked & UCP_TCP))
+        (void)ucp_config_modify(config, "TCP_BRIDGE_ENABLE", "y");
     if (status == UCS_OK && net_devices)
         status = ucp_config_modify(config, "NET_DEVICES", net_devices);
     for (size_t i = 0; ucp_tweaks[i].name && status == UCS_OK; i++) {
@@ -106,7 +111,7 @@ static ucs_status_t ucp_open_context(ucp_state_t *state, const tutti_tl_params_t
             status = ucp_config_modify(config, ucp_tweaks[i].name + skip, ucp_tweaks[i].value);
     }
     if (status == UCS_OK)
-        status = ucp_init(&params, config, &state->context);
+        status = ucp_init(&params, config, context);
     ucp_config_release(config);
     return status;
 }
@@ -116,100 +121,195 @@ static bool ucp_names_devices(const char *list)
     return list && *list && *list != '^' && strcasecmp(list, "all") != 0;
 }
 
-/* The interfaces that the user allows, for devices_find. */
-static const char *ucp_wanted_interfaces(const ucp_settings_t *settings)
+/* Finds the setting that limits the devices. Returns the interfaces that it wants, for
+ * devices_find, or NULL if it is a list for UCX, which we leave as it is. */
+static const char *ucp_wanted_interfaces(const ucp_settings_t *settings, routes_t *routes)
 {
-    const char *nccl = getenv("NCCL_SOCKET_IFNAME");
-    if (ucp_names_devices(settings->net_devices) || ucp_names_devices(getenv("UCX_NET_DEVICES")))
-        return "^";
-    return *settings->socket_ifname || !nccl ? settings->socket_ifname : nccl;
-}
-
-/* UCX says what it has found only once it runs, so it may have to start twice. */
-static ucs_status_t ucp_start(ucp_state_t *state, const tutti_tl_params_t *tl, ucp_queues_t *queues)
-{
-    const ucp_settings_t *settings = tl->settings;
-    const char *allowed = strcasecmp(settings->net_devices, "all") ? settings->net_devices : NULL;
-    const unsigned     tweaked = (tl->near_covered ? UCP_SHARED_MEMORY : 0) | UCP_TCP;
-    const ucs_status_t status  = ucp_open_context(state, tl, tweaked, allowed);
-    devices_t          devices;
-    char               list[2 * DEVICES_LIST_BYTES];
-
-    if (status != UCS_OK)
-        return status;
-    if (!devices_find(state->context, ucp_wanted_interfaces(settings), &devices)) {
-        ucp_cleanup(state->context);
-        return UCS_ERR_NO_RESOURCE;
+    const char *const names[]  = {"UCC_TL_UCP_NET_DEVICES", "UCX_NET_DEVICES",
+                                  "UCC_TL_UCP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"};
+    const char *const values[] = {settings->net_devices, getenv(names[1]), settings->socket_ifname,
+                                  getenv(names[3])};
+    for (unsigned i = 0; i < 4; i++) {
+        const bool for_ucx = i < 2;
+        if (for_ucx ? ucp_names_devices(values[i])
+                    : values[i] && values[i][strspn(values[i], " \t\r\n")]) {
+            snprintf(routes->setting, sizeof(routes->setting), "%s=%s", names[i], values[i]);
+            return for_ucx ? NULL : values[i];
+        }
     }
-    const unsigned found =
-        (devices.shared_memory ? UCP_SHARED_MEMORY : 0) | (devices.tcp ? UCP_TCP : 0);
-    *queues         = !devices.shared_memory ? UCP_QUEUES_NONE
-                      : tl->near_covered     ? UCP_QUEUES_SHORT
-                                             : UCP_QUEUES_USUAL;
-    state->uses_tcp = devices.tcp && !devices.rdma;
-    if (!(tweaked & ~found) && !devices.passed_over)
-        return UCS_OK;
-    ucp_cleanup(state->context);
-    devices_list(&devices, 0, devices.n_interfaces, list);
-    return ucp_open_context(state, tl, tweaked & found, devices.passed_over ? list : allowed);
-}
-
-static ucs_status_t ucp_print_card(ucp_state_t *state, ucp_queues_t queues)
-{
-    ucp_address_t     *address;
-    size_t             bytes;
-    const ucs_status_t status = ucp_worker_get_address(state->worker, &address, &bytes);
-    if (status != UCS_OK)
-        return status;
-    state->card_bytes = sizeof(ucp_card_t) + bytes;
-    if ((state->card = malloc(state->card_bytes))) {
-        state->card->queues = queues;
-        memcpy(state->card->worker, address, bytes);
-        state->card = ucp_links_publish(state->links, state->card, &state->card_bytes);
-    }
-    ucp_worker_release_address(state->worker, address);
-    return state->card ? UCS_OK : UCS_ERR_NO_MEMORY;
+    return "";
 }
 
 /* The core's lock keeps threads apart. */
-ucs_status_t ucp_open_worker(const ucp_state_t *state, ucp_worker_h *worker)
+ucs_status_t ucp_open_worker(ucp_context_h context, ucp_worker_h *worker)
 {
     const ucp_worker_params_t params = {.field_mask  = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                         .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    return ucp_worker_create(state->context, &params, worker);
+    return ucp_worker_create(context, &params, worker);
+}
+
+/* It takes the context over, also if it fails. */
+static ucs_status_t ucp_add_network(ucp_state_t *state, ucp_context_h context)
+{
+    ucp_network_t *network = &state->networks[state->n_networks];
+    *network               = (ucp_network_t){state, context, NULL};
+    ucs_status_t status    = ucp_open_worker(context, &network->worker);
+    if (status == UCS_OK && (status = ucp_listen(network)) != UCS_OK)
+        ucp_worker_destroy(network->worker);
+    if (status == UCS_OK)
+        state->n_networks++;
+    else
+        ucp_cleanup(context);
+    return status;
+}
+
+static ucs_status_t ucp_join_events(ucp_state_t *state)
+{
+    if ((state->events = epoll_create1(EPOLL_CLOEXEC)) < 0)
+        return UCS_ERR_NO_RESOURCE;
+    for (unsigned i = 0; i < state->n_networks; i++) {
+        int fd;
+        if (ucp_worker_get_efd(state->networks[i].worker, &fd) != UCS_OK ||
+            epoll_ctl(state->events, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}) <
+                0)
+            return UCS_ERR_NO_RESOURCE;
+    }
+    return UCS_OK;
+}
+
+/* UCX says what it has found only once it runs, so it may have to start twice. */
+static ucs_status_t ucp_open_networks(ucp_state_t *state, const tutti_tl_params_t *tl,
+                                      devices_t *devices)
+{
+    const ucp_settings_t *settings = tl->settings;
+    const char           *wanted   = ucp_wanted_interfaces(settings, &state->routes);
+    const char *allowed = strcasecmp(settings->net_devices, "all") ? settings->net_devices : NULL;
+    const unsigned tweaked = (tl->near_covered ? UCP_SHARED_MEMORY : 0) | UCP_TCP;
+    char           first[DEVICES_LIST_BYTES + IF_NAMESIZE];
+    ucp_context_h  context;
+    ucs_status_t   status = ucp_open_context(tl, tweaked, allowed, &context);
+
+    if (status != UCS_OK)
+        return status;
+    if (!devices_find(context, wanted ? wanted : "^", devices)) {
+        ucp_cleanup(context);
+        return UCS_ERR_NO_RESOURCE;
+    }
+    const unsigned found =
+        (devices->shared_memory ? UCP_SHARED_MEMORY : 0) | (devices->tcp ? UCP_TCP : 0);
+    const int  length  = sprintf(first, "%s%s", devices->others, devices->interfaces[0]);
+    const bool narrows = wanted && length && (devices->passed_over || devices->n_interfaces > 1);
+    if (length && !devices->n_interfaces)
+        first[length - 1] = '\0'; /* The comma. */
+    if (narrows || (tweaked & ~found)) {
+        ucp_cleanup(context);
+        status = ucp_open_context(tl, tweaked & found, narrows ? first : allowed, &context);
+    }
+    if (status == UCS_OK)
+        status = ucp_add_network(state, context);
+    for (unsigned i = 1; narrows && i < devices->n_interfaces && status == UCS_OK; i++) {
+        if ((status = ucp_open_context(tl, found, devices->interfaces[i], &context)) == UCS_OK)
+            status = ucp_add_network(state, context);
+    }
+    return status == UCS_OK && state->n_networks > 1 ? ucp_join_events(state) : status;
+}
+
+/* Returns where the bytes lie in our address, or 0 if memory runs out. */
+static uint32_t ucp_card_append(ucp_state_t *state, size_t at, const void *bytes, size_t count)
+{
+    char *grown = realloc(state->card, at + count);
+    if (!grown)
+        return 0;
+    if (at > state->card_bytes)
+        memset(grown + state->card_bytes, 0, at - state->card_bytes);
+    memcpy(grown + at, bytes, count);
+    state->card       = (ucp_card_t *)grown;
+    state->card_bytes = at + count;
+    return (uint32_t)at;
+}
+
+static ucs_status_t ucp_print_card(ucp_state_t *state, const tutti_tl_params_t *tl,
+                                   const devices_t *devices)
+{
+    route_interface_t interfaces[DEVICES_MAX_INTERFACES];
+    uint32_t          worker_at[DEVICES_MAX_INTERFACES] = {0};
+
+    if (!(state->card = calloc(1, sizeof(ucp_card_t))))
+        return UCS_ERR_NO_MEMORY;
+    state->card_bytes         = offsetof(ucp_card_t, worker);
+    state->card->machine      = route_machine_id();
+    state->card->n_interfaces = (uint8_t)devices->n_interfaces;
+    state->card->rdma         = devices->rdma;
+    state->card->queues       = !devices->shared_memory ? UCP_QUEUES_NONE
+                                : tl->near_covered      ? UCP_QUEUES_SHORT
+                                                        : UCP_QUEUES_USUAL;
+    for (unsigned i = 0; i < state->n_networks; i++) {
+        ucp_address_t     *address;
+        size_t             bytes;
+        const ucs_status_t status =
+            ucp_worker_get_address(state->networks[i].worker, &address, &bytes);
+        if (status != UCS_OK)
+            return status;
+        worker_at[i] = ucp_card_append(state, state->card_bytes, address, bytes);
+        ucp_worker_release_address(state->networks[i].worker, address);
+        if (!worker_at[i])
+            return UCS_ERR_NO_MEMORY;
+    }
+    memset(interfaces, 0, sizeof(interfaces));
+    for (unsigned i = 0; i < devices->n_interfaces; i++) {
+        interfaces[i].worker = i < state->n_networks ? (uint8_t)i : 0; /* A user's list has one. */
+        interfaces[i].worker_at = worker_at[interfaces[i].worker];
+        memcpy(interfaces[i].name, devices->interfaces[i], IF_NAMESIZE);
+    }
+    const uint32_t at =
+        ucp_card_append(state, roundup(state->card_bytes, _Alignof(route_interface_t)), interfaces,
+                        devices->n_interfaces * sizeof(*interfaces));
+    if (!at || !(state->card = ucp_links_publish(state->links, state->card, &state->card_bytes)))
+        return UCS_ERR_NO_MEMORY;
+    state->card->interfaces_at = at;
+    route_describe(state);
+    return UCS_OK;
+}
+
+static void ucp_context_destroy(void *context)
+{
+    ucp_state_t *state = context;
+    ucp_check_end(state);
+    ucp_links_destroy(state->links);
+    route_close(state);
+    ucp_drain(state);
+    free(state->card);
+    for (unsigned i = 0; i < state->n_networks; i++) {
+        ucp_worker_destroy(state->networks[i].worker);
+        ucp_cleanup(state->networks[i].context);
+    }
+    if (state->events >= 0)
+        close(state->events);
+    free(state);
 }
 
 static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **context)
 {
     ucp_state_t *state = calloc(1, sizeof(*state));
-    ucp_queues_t queues;
-    ucs_status_t status;
+    devices_t    devices;
 
     if (!state)
         return tutti_unusable("out of memory");
-    if ((status = ucp_start(state, params, &queues)) != UCS_OK)
-        goto free_state;
-    state->links = ucp_links_create();
-    if ((status = state->links ? ucp_open_worker(state, &state->worker) : UCS_ERR_NO_MEMORY) !=
-        UCS_OK)
-        goto close_context;
-    state->core = params->context;
-    if ((status = ucp_listen(state)) != UCS_OK ||
-        (status = ucp_print_card(state, queues)) != UCS_OK)
-        goto destroy_worker;
-    state->mem_types = ucp_query_mem_types(state->context);
+    state->core   = params->context;
+    state->events = -1;
+    state->links  = ucp_links_create();
+    TAILQ_INIT(&state->routes.held);
+    ucs_status_t status =
+        state->links ? ucp_open_networks(state, params, &devices) : UCS_ERR_NO_MEMORY;
+    if (status != UCS_OK || (status = ucp_print_card(state, params, &devices)) != UCS_OK) {
+        ucp_context_destroy(state);
+        return tutti_unusable("UCX %s does not start: %s", ucp_get_version_string(),
+                              ucs_status_string(status));
+    }
+    state->mem_types = ucp_query_mem_types(state->networks->context);
+    state->uses_tcp  = devices.tcp && !devices.rdma;
     *context         = state;
     return UCC_OK;
-
-destroy_worker:
-    ucp_worker_destroy(state->worker);
-close_context:
-    ucp_links_destroy(state->links);
-    ucp_cleanup(state->context);
-free_state:
-    free(state);
-    return tutti_unusable("UCX %s does not start: %s", ucp_get_version_string(),
-                          ucs_status_string(status));
 }
 
 static ucc_status_t ucp_context_create(const tutti_tl_params_t *params, void **context)
@@ -220,18 +320,6 @@ static ucc_status_t ucp_context_create(const tutti_tl_params_t *params, void **c
     const ucc_status_t status = ucp_state_create(params, context);
     pthread_sigmask(SIG_SETMASK, &signals, NULL);
     return status;
-}
-
-static void ucp_context_destroy(void *context)
-{
-    ucp_state_t *state = context;
-    ucp_check_end(state);
-    ucp_links_destroy(state->links);
-    ucp_drain(state);
-    free(state->card);
-    ucp_worker_destroy(state->worker);
-    ucp_cleanup(state->context);
-    free(state);
 }
 
 static void ucp_context_get_attr(void *context, tutti_tl_attr_t *attr)
@@ -251,8 +339,14 @@ static void ucp_context_get_attr(void *context, tutti_tl_attr_t *attr)
 
 static void ucp_describe(void *context, tutti_fact_fn emit, void *arg)
 {
-    (void)context;
+    const ucp_card_t        *card       = ((const ucp_state_t *)context)->card;
+    const route_interface_t *interfaces = ucp_card_interfaces(card);
+    char                     names[DEVICES_MAX_INTERFACES * (IF_NAMESIZE + 2)] = "none";
+    char                    *end                                               = names;
+    for (unsigned i = 0; i < card->n_interfaces; i++)
+        end += sprintf(end, "%s%s", i ? ", " : "", interfaces[i].name);
     emit(arg, "UCX", ucp_get_version_string());
+    emit(arg, "TCP interfaces", names);
 }
 
 TUTTI_EXPORT const tutti_tl_t tutti_plugin = {

@@ -3,6 +3,7 @@
 #define TUTTI_TL_UCP_H
 
 #include "components/tl/ucp/link.h"
+#include "components/tl/ucp/route.h"
 
 #include <ucc/api/tutti_tl.h>
 #include <ucp/api/ucp.h>
@@ -12,15 +13,34 @@
 /* UCX's queues in shared memory. Only contexts whose queues are alike can use them. */
 typedef enum { UCP_QUEUES_NONE, UCP_QUEUES_SHORT, UCP_QUEUES_USUAL } ucp_queues_t;
 
+/* A context's address: this, UCX's address of each worker, the interfaces, and link.c's part. */
 typedef struct {
+    uint64_t     machine; /* See route_machine_id. */
     ucp_queues_t queues;
-    char         worker[]; /* UCX's address. link.c appends to it. */
+    uint32_t     interfaces_at;
+    uint8_t      n_interfaces;
+    bool         rdma;
+    char         worker[]; /* The first. */
 } ucp_card_t;
 
-typedef struct {
+static inline const route_interface_t *ucp_card_interfaces(const ucp_card_t *card)
+{
+    return (const route_interface_t *)((const char *)card + card->interfaces_at);
+}
+
+/* The first has one interface and all other devices. Each further one has another interface. */
+typedef struct ucp_network {
+    struct ucp_state *state;
+    ucp_context_h     context;
+    ucp_worker_h      worker;
+} ucp_network_t;
+
+typedef struct ucp_state {
     ucc_context_h core;
-    ucp_context_h context;
-    ucp_worker_h  worker;
+    unsigned      n_networks;
+    ucp_network_t networks[DEVICES_MAX_INTERFACES];
+    routes_t      routes;
+    int           events;     /* An epoll descriptor for all workers, where there are several. */
     ucp_worker_h  checker;    /* During a check, */
     double        check_ends; /* which fails at this time. */
     ucp_card_t   *card;       /* Our address. */
@@ -51,8 +71,8 @@ ucc_status_t ucp_check(void *context);
 ucc_status_t ucp_arm(void *context, int *fd);
 
 /* Sets the worker's handlers. */
-ucs_status_t ucp_listen(ucp_state_t *state);
-ucs_status_t ucp_open_worker(const ucp_state_t *state, ucp_worker_h *worker);
+ucs_status_t ucp_listen(ucp_network_t *network);
+ucs_status_t ucp_open_worker(ucp_context_h context, ucp_worker_h *worker);
 void         ucp_check_end(ucp_state_t *state);
 
 /* Lets closing endpoints finish, and ends all messages. */
