@@ -43,6 +43,8 @@ static const subject_t subjects[] = {
     {"float16 sum", 2, 0, 2, UCC_DT_FLOAT16, UCC_OP_SUM},
     {"float16 min", 2, 0, 2, UCC_DT_FLOAT16, UCC_OP_MIN},
     {"bfloat16 avg of 8", 8, TUTTI_REDUCE_FINAL, 2, UCC_DT_BFLOAT16, UCC_OP_AVG},
+    {"float8_e4m3 sum", 2, 0, 1, TUTTI_DT_FLOAT8_E4M3, UCC_OP_SUM},
+    {"float8_e5m2 sum", 2, 0, 1, TUTTI_DT_FLOAT8_E5M2, UCC_OP_SUM},
     {"float32_complex prod", 2, 0, 8, UCC_DT_FLOAT32_COMPLEX, UCC_OP_PROD},
     {"int8 prod", 2, 0, 1, UCC_DT_INT8, UCC_OP_PROD},
     {"int8 avg", 2, TUTTI_REDUCE_FINAL, 1, UCC_DT_INT8, UCC_OP_AVG},

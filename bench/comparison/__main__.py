@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import report
-from .cells import Stage, Table, cross, parse_size
+from .cells import FLOAT32, Stage, Table, cross, parse_size
 from .contenders import CONTENDERS, Contender, Places, forced
 from .modes import MAIN, MODES, OTHERS, Mode, Series
 from .race import Race, Rules
@@ -91,18 +91,24 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def narrowed(series: Series, options: argparse.Namespace) -> Series:
+    contenders = options.who or series.contenders
+    collectives = options.collectives or series.collectives
+    if series.datatype != FLOAT32:  # MPI and the floor lack the others.
+        contenders = [name for name in contenders if CONTENDERS[name].timer in ("ucc", "")]
+        collectives = [name for name in collectives if name in series.collectives]
+    sizes = options.sizes or series.sizes
+    return replace(series, contenders=contenders, collectives=collectives, sizes=sizes)
+
+
 def chosen_series(mode: Mode, options: argparse.Namespace) -> list[Series]:
-    return [
-        replace(
-            series,
-            contenders=options.who or series.contenders,
-            collectives=options.collectives or series.collectives,
-            sizes=options.sizes or series.sizes,
-        )
+    wanted = [
+        narrowed(series, options)
         for series in mode.series
         if re.search(options.tables, series.title, re.IGNORECASE)
         and not (options.collectives and series.collectives == ["ddp"])
     ]
+    return [series for series in wanted if series.contenders and series.collectives]
 
 
 def heats(
@@ -146,7 +152,7 @@ def run_series(race: Race, series: Series, stage: Stage, record: Record) -> None
     record.tables.append(table)
     record.say(report.header(table))
     race.start(series.contenders)
-    for cell in cross(series.collectives, series.sizes):
+    for cell in cross(series.collectives, series.sizes, series.datatype):
         table.rows[cell] = race.run(series.contenders, cell, series.memory, series.style)
         record.say(report.row(table, cell))
     record.say(report.footer(table))

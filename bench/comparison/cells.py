@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 WITHOUT_DATA = ("barrier", "fanin", "fanout", "team", "ddp")
+FLOAT32 = "float32"  # the only datatype that every contender has
 
 
 def parse_size(text: str) -> int:
@@ -30,14 +31,15 @@ def size_text(size: int) -> str:
 class Cell:
     collective: str
     size: int  # bytes of the larger buffer
+    datatype: str = FLOAT32
 
     def __str__(self) -> str:
         return f"{self.collective} {size_text(self.size)}" if self.size else self.collective
 
 
-def cross(collectives: list[str], sizes: list[int]) -> list[Cell]:
+def cross(collectives: list[str], sizes: list[int], datatype: str) -> list[Cell]:
     return [
-        Cell(collective, size)
+        Cell(collective, size, datatype)
         for collective in collectives
         for size in ([0] if collective in WITHOUT_DATA else sizes)
     ]

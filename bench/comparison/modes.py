@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from .cells import FLOAT32
 from .race import Rules
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -23,6 +24,7 @@ class Series:
     sizes: list[int] = field(default_factory=lambda: SIZES)
     memory: str = "host"
     style: str = "plain"
+    datatype: str = FLOAT32
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Mode:
 
 def simple(purpose: str, contenders: list[str], collectives: list[str] = MAIN) -> Mode:
     return Mode(purpose, [Series(purpose, contenders, collectives)])
+
+
+def with_bfloat16(series: Series) -> list[Series]:
+    """Its sums are timed in bfloat16 too, by the contenders that have that type."""
+    sums = ["allreduce", "reduce_scatter"]
+    title = f"{series.title}, bfloat16"
+    return [series, replace(series, title=title, collectives=sums, datatype="bfloat16")]
 
 
 GPU_KINDS = ["", "-mng", "-async", "-vmm", "-stitched", "-vmm-private", "-stitched-private"]
@@ -77,6 +86,7 @@ GPU_SERIES = [
     ),
     replace(GPU, title="NCCL", contenders=["tutti", "nccl"]),
 ]
+ONE_MACHINE = ["tutti", "floor", "ucc", "ompi", "ompi-ucx", "mpich"]
 NETWORK = ["tutti", "ucc", "ucc-hier", "ompi", "ompi-han", "ompi-ucx", "mpich"]
 SLOW_RULES = Rules(rounds=3, budget=0.02, patience=20)
 
@@ -95,7 +105,7 @@ def torch_mode(purpose: str, memory: str) -> Mode:
 
 
 MODES = {
-    "cells": simple("The main cells", ["tutti", "floor", "ucc", "ompi", "ompi-ucx", "mpich"]),
+    "cells": Mode("The main cells", with_bfloat16(Series("The main cells", ONE_MACHINE))),
     "others": simple("The other ten collectives", ["tutti", "ucc"], OTHERS),
     "mpi": simple(
         "MPI_Allreduce through Open MPI",
@@ -109,11 +119,15 @@ MODES = {
     "torch": torch_mode("torch.distributed from Python, against Gloo", "host"),
     "torch-gpu": torch_mode("The same on CUDA tensors", "cuda"),
     "network": Mode(
-        "Several machines", [Series("Several machines", NETWORK)], ["2x4", "4x1"], 0, SLOW_RULES
+        "Several machines",
+        with_bfloat16(Series("Several machines", NETWORK)),
+        ["2x4", "4x1"],
+        0,
+        SLOW_RULES,
     ),
     "shaped": Mode(
         "Several machines, on links of 1 Gbit/s",
-        [Series("Several machines", [*NETWORK, "links"])],
+        with_bfloat16(Series("Several machines", [*NETWORK, "links"])),
         ["2x4", "4x1"],
         1000,
         SLOW_RULES,

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from . import limits
-from .cells import Cell, Outcome, Stage
+from .cells import FLOAT32, Cell, Outcome, Stage
 from .contenders import Contender, Places, command
 from .timer import Timer, TimerError
 
@@ -37,7 +37,7 @@ class Race:
         }
         self.timers: dict[str, Timer] = {}
         self.absent: dict[str, TimerError] = {}  # could not start
-        self.cuts: dict[tuple[str, str, str], dict[Cell, TimerError]] = {}
+        self.cuts: dict[tuple[str, ...], dict[Cell, TimerError]] = {}
 
     def start(self, names: list[str]) -> None:
         """Nothing is timed while another contender starts."""
@@ -58,7 +58,7 @@ class Race:
 
     def _ask(self, name: str, cell: Cell, memory: str, style: str) -> list[str]:
         # A cut-off holds for larger sizes too, and two on small cells hold for all collectives.
-        cuts = self.cuts.setdefault((name, memory, style), {})
+        cuts = self.cuts.setdefault((name, memory, style, cell.datatype), {})
         for cut, error in cuts.items():
             if cut.collective == cell.collective and cut.size <= cell.size:
                 raise error
@@ -73,6 +73,7 @@ class Race:
         elif style == "copy":
             collective, memory = "allreduce", "cuda"
         order = f"{collective} {cell.size} {memory} {style} {max(1, int(self.rules.budget * 1e6))}"
+        order += "" if cell.datatype == FLOAT32 else f" {cell.datatype}"
         try:
             return self.timers[name].ask(order, self.rules.patience + 10 * self.rules.budget)
         except TimerError as failure:

@@ -134,6 +134,7 @@ def as_json(table: Table) -> dict[str, object]:
             {
                 "collective": cell.collective,
                 "bytes": cell.size,
+                "datatype": cell.datatype,
                 "contenders": {n: {"time": o.time, **asdict(o)} for n, o in outcomes.items()},
             }
             for cell, outcomes in table.rows.items()

@@ -1,7 +1,7 @@
 /* The one timing loop. Rank 0 reads a cell from each line of its input and prints its time.
  *
  *   timer fork|FILE RANKS host|gpu     forks the ranks, or under mpirun meets the others in FILE
- *   in:   COLLECTIVE BYTES MEMORY STYLE MICROSECONDS_TO_SPEND
+ *   in:   COLLECTIVE BYTES MEMORY STYLE MICROSECONDS_TO_SPEND [DATATYPE]
  *   out:  "@ time MEDIAN_US CALLS BYTES_SENT_PER_CALL LIBRARY", "@ refused WHY" or "@ wrong WHY"
  *
  * Between lines the ranks sleep, so several timers can take turns on the same cores. */
@@ -26,7 +26,7 @@ static const char *const timer_styles[STYLES] = {
     "plain", "unknown", "kernel", "straggling", "triggered", "kernel-triggered", "team", "copy"};
 
 typedef struct {
-    size_t collective, bytes, memory, style;
+    size_t collective, bytes, memory, style, type;
 } timer_cell_t;
 
 typedef struct {
@@ -40,13 +40,17 @@ static size_t  timer_salt;
 
 static timer_order_t timer_read_order(void)
 {
-    char collective[32], bytes[32], memory[32], style[32], budget[32];
-    if (scanf("%31s %31s %31s %31s %31s", collective, bytes, memory, style, budget) != 5)
+    char collective[32], bytes[32], memory[32], style[32], budget[32], type[32] = "float32",
+                                                                       line[256];
+    if (!fgets(line, sizeof(line), stdin) ||
+        sscanf(line, "%31s %31s %31s %31s %31s %31s", collective, bytes, memory, style, budget,
+               type) < 5)
         return (timer_order_t){0};
     return (timer_order_t){{TOOL_PARSE_NAME("collective", collective, call_collectives),
                             tool_parse_number("bytes", bytes, 0, 1ULL << 40),
                             TOOL_PARSE_NAME("memory", memory, buffer_kinds),
-                            TOOL_PARSE_NAME("style", style, timer_styles)},
+                            TOOL_PARSE_NAME("style", style, timer_styles),
+                            TOOL_PARSE_NAME("datatype", type, pattern_types)},
                            1e-6 * (double)tool_parse_number("budget", budget, 1, 1ULL << 40)};
 }
 
@@ -82,9 +86,10 @@ static bool timer_prepare(const timer_cell_t *cell)
     if (timer_call.size && !memcmp(cell, &current, sizeof(current)))
         return false;
     const call_collective_t *collective = &call_collectives[cell->collective];
-    const size_t block = cell->bytes / sizeof(float) / call_blocks(collective, timer_board.size);
+    const pattern_type_t    *type       = &pattern_types[cell->type];
+    const size_t block = cell->bytes / type->bytes / call_blocks(collective, timer_board.size);
     const call_shape_t shape = {.collective = collective,
-                                .type       = &pattern_types[0],
+                                .type       = type,
                                 .op         = &pattern_ops[0],
                                 .memory     = cell->memory,
                                 .block      = block ? block : 1};

@@ -1,5 +1,6 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
 #include "algorithms/tiered.h"
+#include "core/coll/select.h"
 #include "core/context.h"
 #include "core/mem/memory.h"
 #include "utils/names.h"
@@ -119,8 +120,9 @@ static json_t *report_algorithms(void)
         for (unsigned i = 0; (algorithm = tutti_algorithm_at((ucc_coll_type_t)UCC_BIT(coll), i));
              i++)
             json_array_append_new(list,
-                                  json_pack("{ss ss}", "name", tutti_algorithm_name(algorithm),
-                                            "help", tutti_algorithm_help(algorithm)));
+                                  json_pack("{ss ss sb}", "name", tutti_algorithm_name(algorithm),
+                                            "help", tutti_algorithm_help(algorithm), "same_bits",
+                                            tutti_algorithm_keeps_bits(algorithm)));
         json_object_set_new(all, tutti_coll_names[coll], list);
     }
     return all;
@@ -149,41 +151,72 @@ ucc_status_t tutti_describe(ucc_context_h context, char **json)
         json);
 }
 
-static json_t *report_candidate(tutti_choice_t choice, bool tiered, size_t slice,
-                                uint64_t picoseconds, bool chosen)
+static json_t *report_candidate(const tutti_problem_t *problem, tutti_estimate_t row, bool tiered,
+                                bool chosen)
 {
-    return json_pack("{ss sI sb sI sf sb}", "algorithm", tutti_algorithm_name(choice.algorithm),
-                     "radix", (json_int_t)choice.radix, "hierarchical", tiered, "slice_bytes",
-                     (json_int_t)slice, "microseconds", (double)picoseconds / 1e6, "chosen",
-                     chosen);
+    return json_pack(
+        "{ss sI sb sb sI sf sb sb}", "algorithm", tutti_algorithm_name(row.choice.algorithm),
+        "radix", (json_int_t)row.choice.radix, "hierarchical", tiered, "among_leaders",
+        tiered || tutti_cost_in_stages(problem, row.choice), "slice_bytes", (json_int_t)row.slice,
+        "microseconds", (double)row.picoseconds / 1e6, "same_bits",
+        tiered || tutti_cost_keeps_bits(problem, row.choice), "chosen", chosen);
 }
 
-static json_t *report_candidates(const tutti_problem_t *problem, uint32_t machines)
+/* The model's candidates, the algorithms that it rules out for their bits, and what TUNE forces. */
+static json_t *report_candidates(const tutti_problem_t *problem, tutti_choice_t forced,
+                                 bool hierarchy)
 {
-    tutti_estimate_t       flat[TUTTI_MAX_CANDIDATES];
-    const unsigned         count  = tutti_cost_candidates(problem, flat, TUTTI_MAX_CANDIDATES);
-    const tutti_estimate_t best   = tutti_cost_choose(problem, (tutti_choice_t){0});
-    tutti_tiered_t         tiered = {0};
-    json_t                *list   = json_array();
+    tutti_estimate_t         flat[TUTTI_MAX_CANDIDATES];
+    unsigned                 count = tutti_cost_candidates(problem, flat, TUTTI_MAX_CANDIDATES);
+    const tutti_algorithm_t *algorithm;
+    for (unsigned i = 0;
+         (algorithm = tutti_algorithm_at(problem->type, i)) && count < TUTTI_MAX_CANDIDATES; i++)
+        if (!tutti_algorithm_keeps_bits(algorithm))
+            flat[count++] = tutti_cost_choose(problem, (tutti_choice_t){algorithm, 0});
 
-    if (machines > 1 && machines < problem->size)
-        tiered = tutti_tiered_find(problem, (tutti_spread_t){machines, problem->sharing, true});
-    bool taken = tiered.wins;
+    const tutti_estimate_t best = tutti_cost_choose(problem, forced);
+    const tutti_tiered_t   tiered =
+        hierarchy ? tutti_tiered_find(problem, problem->spread) : (tutti_tiered_t){0};
+    const bool tiered_wins = tiered.wins && !forced.algorithm;
+    json_t    *list        = json_array();
+    bool       listed      = tiered_wins;
     for (const tutti_estimate_t *row = flat; row < flat + count; row++) {
-        const bool chosen = !taken && row->choice.algorithm == best.choice.algorithm &&
-                            row->picoseconds == best.picoseconds;
-        taken |= chosen;
-        json_array_append_new(
-            list, report_candidate(row->choice, false, row->slice, row->picoseconds, chosen));
+        const bool chosen = !listed && row->choice.algorithm == best.choice.algorithm &&
+                            row->choice.radix == best.choice.radix;
+        listed |= chosen;
+        json_array_append_new(list, report_candidate(problem, *row, false, chosen));
     }
+    if (!listed)
+        json_array_append_new(list, report_candidate(problem, best, false, true));
     if (tiered.slice)
-        json_array_append_new(list, report_candidate(tiered.across.choice, true, tiered.slice,
-                                                     tiered.picoseconds, tiered.wins));
+        json_array_append_new(list,
+                              report_candidate(problem,
+                                               (tutti_estimate_t){tiered.across.choice,
+                                                                  tiered.slice, tiered.picoseconds},
+                                               true, tiered_wins));
     return list;
+}
+
+static json_t *report_explanation(ucc_context_h context, const tutti_problem_t *problem)
+{
+    tutti_choice_t           forced = {0};
+    const tutti_transport_t *carrier =
+        context ? tutti_select_carrier(context, problem, &forced) : NULL;
+    return json_pack("{ss sI sI sI so so}", "collective", tutti_coll_name(problem->type), "bytes",
+                     (json_int_t)problem->bytes, "ranks", (json_int_t)problem->size, "nodes",
+                     (json_int_t)problem->spread.machines, "forced_in",
+                     report_text(forced.algorithm ? carrier->component->name : NULL), "candidates",
+                     report_candidates(problem, forced, !context || context->settings->hierarchy));
 }
 
 ucc_status_t tutti_explain(const char *collective, size_t bytes, uint32_t ranks, uint32_t machines,
                            char **json)
+{
+    return tutti_explain_in(NULL, collective, bytes, ranks, machines, json);
+}
+
+ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, size_t bytes,
+                              uint32_t ranks, uint32_t machines, char **json)
 {
     const uint64_t reducing = UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE |
                               UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
@@ -203,17 +236,16 @@ ucc_status_t tutti_explain(const char *collective, size_t bytes, uint32_t ranks,
         return tutti_fail(UCC_ERR_INVALID_PARAM, "%u ranks cannot fill %u machines", ranks,
                           machines);
 
-    const tutti_problem_t problem = {
-        .type          = (ucc_coll_type_t)UCC_BIT(index),
-        .size          = ranks,
-        .bytes         = UCC_BIT(index) & sizeless ? 0 : bytes,
-        .element_bytes = UCC_BIT(index) & reducing ? sizeof(float) : 1,
-        .net           = machines > 1 ? TUTTI_NET_BETWEEN_MACHINES : TUTTI_NET_SHARED_MEMORY,
-        .lanes         = TUTTI_MAX_LANES,
-        .sharing       = machines > 1 ? (ranks + machines - 1) / machines : 0};
-    return report_finish(json_pack("{ss sI sI sI so}", "collective", tutti_coll_names[index],
-                                   "bytes", (json_int_t)problem.bytes, "ranks", (json_int_t)ranks,
-                                   "nodes", (json_int_t)machines, "candidates",
-                                   report_candidates(&problem, machines)),
-                         json);
+    const uint32_t        most    = howmany(ranks, machines);
+    const tutti_problem_t problem = {.type          = (ucc_coll_type_t)UCC_BIT(index),
+                                     .size          = ranks,
+                                     .bytes         = UCC_BIT(index) & sizeless ? 0 : bytes,
+                                     .element_bytes = UCC_BIT(index) & reducing ? sizeof(float) : 1,
+                                     .net           = machines > 1 ? TUTTI_NET_BETWEEN_MACHINES
+                                                                   : TUTTI_NET_SHARED_MEMORY,
+                                     .lanes         = TUTTI_MAX_LANES,
+                                     .sharing       = machines > 1 ? most : 0,
+                                     .grouped       = UCC_BIT(index) & reducing,
+                                     .spread        = {machines, most, true}};
+    return report_finish(report_explanation(context, &problem), json);
 }

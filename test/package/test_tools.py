@@ -55,9 +55,11 @@ def test_tune_takes_every_algorithm_that_is_listed(tree):
     tree.run("ucc_info", "-c", UCC_TL_SHM_TUNE="#".join(tokens))
 
 
-def explain(tree, collective, size, ranks, nodes):
+def explain(tree, collective, size, ranks, nodes, **settings):
     command = ["ucc_info", "--explain", collective, "--size", size, "--ranks", ranks]
-    return json.loads(tree.run(*command, "--nodes", nodes, "--json").stdout)["candidates"]
+    return json.loads(tree.run(*command, "--nodes", nodes, "--json", **settings).stdout)[
+        "candidates"
+    ]
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 1), ("4K", 7, 7), ("1M", 64, 8), ("1T", 2**20, 1000)])
@@ -65,8 +67,23 @@ def test_explain_chooses_one_candidate_for_every_collective(tree, shape):
     for collective in json.loads(tree.run("ucc_info", "--json").stdout)["algorithms"]:
         candidates = explain(tree, collective, *shape)
         (chosen,) = (one for one in candidates if one["chosen"])
-        flat = [one["microseconds"] for one in candidates if not one["hierarchical"]]
-        assert chosen["microseconds"] <= min(flat), collective
+        assert chosen["same_bits"], collective
+        rivals = [one for one in candidates if one["same_bits"] and not one["among_leaders"]]
+        assert all(chosen["microseconds"] <= one["microseconds"] for one in rivals), collective
+
+
+@pytest.mark.parametrize(
+    "name, same_bits", [("ring", False), ("knomial/2", False), ("knomial", True), ("direct", True)]
+)
+def test_explain_says_whether_tune_changes_the_bits(tree, name, same_bits):
+    tune = {"UCC_TL_SHM_TUNE": f"allreduce:1K-inf:@{name}"}
+    (chosen,) = (one for one in explain(tree, "allreduce", "1M", 6, 1, **tune) if one["chosen"])
+    assert (chosen["algorithm"], chosen["same_bits"]) == (name.partition("/")[0], same_bits)
+    text = tree.run("ucc_info", "--explain", "allreduce", "--ranks", 6, **tune).stdout
+    assert "tl/shm forces this choice" in text and ("does not keep" in text) != same_bits
+    assert (
+        "forces" not in tree.run("ucc_info", "--explain", "allreduce", "--size", 8, **tune).stdout
+    )
 
 
 def test_explain_names_what_a_real_call_runs(tree):

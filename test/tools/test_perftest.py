@@ -93,6 +93,8 @@ def test_every_collective_runs_with_right_results(collective, flags):
         "-d float16 -o avg",
         "-d float16 -o prod",
         "-d bfloat16 -o sum",
+        "-d float8_e4m3 -o prod",
+        "-d float8_e5m2 -o avg",
         "-d float128 -o max",
         "-d float32_complex -o prod",
         "-d float128_complex -o avg",
@@ -186,6 +188,11 @@ def test_tune_replaces_a_slow_default_and_never_overwrites_a_file(tmp_path, corr
     traced = run(*barrier, *QUICK, UCC_CONFIG_FILE=file, UCC_COLL_TRACE="info")
     assert re.search(f"barrier.*{winner}", traced.stdout + traced.stderr)
     assert "File exists" in run(*barrier, f"--tune={file}").stderr and file.read_text() == written
+
+
+def test_tune_tries_no_algorithm_that_changes_the_bits(tmp_path):
+    result = run(PERFTEST, "--ranks", 2, "-c", "reduce_scatter", f"--tune={tmp_path}/ucc.conf")
+    assert re.findall(r"% reduce_scatter (\w+)", result.stderr) == ["knomial", "direct"]
 
 
 def test_a_launcher_without_pmix_is_refused():

@@ -13,10 +13,14 @@ enum {
     PATTERN_READ       = 4096, /* periods fetched from a GPU at a time */
 };
 
+/* The 8-bit floats have the numbers of tutti_ext.h, which the timers lack: they use UCC's headers.
+ */
 const pattern_type_t pattern_types[PATTERN_TYPES] = {
     {"float32", UCC_DT_FLOAT32, 4, PATTERN_REAL, 24},
     {"float16", UCC_DT_FLOAT16, 2, PATTERN_REAL, 11},
-    {"bfloat16", UCC_DT_BFLOAT16, 2, PATTERN_BFLOAT, 8},
+    {"bfloat16", UCC_DT_BFLOAT16, 2, PATTERN_REAL, 8},
+    {"float8_e4m3", UCC_PREDEFINED_DT(22), 1, PATTERN_REAL, 4},
+    {"float8_e5m2", UCC_PREDEFINED_DT(23), 1, PATTERN_REAL, 3},
     {"float64", UCC_DT_FLOAT64, 8, PATTERN_REAL, 24},
     {"float128", UCC_DT_FLOAT128, 16, PATTERN_REAL, 24},
     {"float32_complex", UCC_DT_FLOAT32_COMPLEX, 8, PATTERN_COMPLEX, 24},
@@ -44,7 +48,6 @@ const char *const pattern_names[PATTERN_KINDS] = {"ramp", "walking-bit"};
 /* One real number: a whole element, or half of a complex one. */
 typedef union {
     __int128    integer;
-    uint16_t    half;
     uint32_t    word;
     float       single;
     double      twice;
@@ -56,7 +59,13 @@ static size_t pattern_scalar_bytes(const pattern_type_t *type)
     return type->number == PATTERN_COMPLEX ? type->bytes / 2 : type->bytes;
 }
 
-/* float16 is float32 with 13 fewer digits and an exponent that is 112 smaller. */
+/* A float below 32 bits is a float32 that lacks the last digits, and whose exponent is smaller by
+ * this. */
+static int pattern_rebias(const pattern_type_t *type)
+{
+    return 128 - (1 << (8 * (int)type->bytes - type->digits - 1));
+}
+
 static void pattern_encode(const pattern_type_t *type, double value, char *to)
 {
     const size_t     bytes = pattern_scalar_bytes(type);
@@ -68,29 +77,24 @@ static void pattern_encode(const pattern_type_t *type, double value, char *to)
         scalar.extended = value;
     else if (bytes == 8)
         scalar.twice = value;
-    else if (bytes == 4 || type->number == PATTERN_BFLOAT)
-        scalar.single = (float)value;
     else
-        scalar.single = (float)ldexp(value, -112);
+        scalar.single = (float)(bytes == 4 ? value : ldexp(fabs(value), -pattern_rebias(type)));
 
-    if (type->number == PATTERN_BFLOAT)
-        scalar.half = scalar.word >> 16;
-    else if (type->number == PATTERN_REAL && bytes == 2)
-        scalar.half = (scalar.word >> 16 & 0x8000) | (scalar.word >> 13 & 0x7fff);
+    if (type->number == PATTERN_REAL && bytes < 4)
+        scalar.word = scalar.word >> (24 - type->digits) | (uint32_t)(value < 0) << (8 * bytes - 1);
     memcpy(to, &scalar, bytes);
 }
 
 static double pattern_decode_real(const pattern_type_t *type, const char *from)
 {
-    const size_t     bytes = pattern_scalar_bytes(type);
-    pattern_scalar_t scalar;
+    const size_t     bytes  = pattern_scalar_bytes(type);
+    pattern_scalar_t scalar = {0};
     memcpy(&scalar, from, bytes);
     if (bytes > 2)
         return bytes == 4 ? scalar.single : bytes == 8 ? scalar.twice : (double)scalar.extended;
-    const uint32_t half = scalar.half;
-    scalar.word =
-        type->number == PATTERN_BFLOAT ? half << 16 : (half & 0x8000) << 16 | (half & 0x7fff) << 13;
-    return type->number == PATTERN_BFLOAT ? scalar.single : ldexp(scalar.single, 112);
+    const uint32_t sign = scalar.word & 1U << (8 * bytes - 1);
+    scalar.word         = (scalar.word ^ sign) << (24 - type->digits);
+    return ldexp(sign ? -scalar.single : scalar.single, pattern_rebias(type));
 }
 
 /* Complex numbers lie on the diagonal, or for a product on the real axis. */
@@ -196,7 +200,9 @@ static bool pattern_same_number(const pattern_t *pattern, const char *found, con
     if (!pattern->op || type->number == PATTERN_INTEGER)
         return false;
     const double right = pattern_decode_real(type, expected);
-    const double slack = pattern->op->op == UCC_OP_AVG ? ldexp(right, 3 - type->digits) : 0;
+    /* An 8-bit float's average may be subnormal. */
+    const double least = type->bytes == 1 ? pattern_decode_real(type, "\1") : 0;
+    const double slack = pattern->op->op == UCC_OP_AVG ? ldexp(right, 3 - type->digits) + least : 0;
     return fabs(pattern_decode_real(type, found) - right) <= slack;
 }
 

@@ -9,10 +9,10 @@
 
 #include <stdbool.h>
 
-enum { PATTERN_TYPES = 18, PATTERN_OPS = 5, PATTERN_REDUCED = -1 };
+enum { PATTERN_TYPES = 20, PATTERN_OPS = 5, PATTERN_REDUCED = -1 };
 
 typedef enum { PATTERN_RAMP, PATTERN_WALKING_BIT, PATTERN_KINDS } pattern_kind_t;
-typedef enum { PATTERN_INTEGER, PATTERN_REAL, PATTERN_BFLOAT, PATTERN_COMPLEX } pattern_number_t;
+typedef enum { PATTERN_INTEGER, PATTERN_REAL, PATTERN_COMPLEX } pattern_number_t;
 
 typedef struct {
     const char      *name;

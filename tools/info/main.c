@@ -35,7 +35,7 @@ static const char info_usage[] =
     "  -s         the transports' default scores\n"
     "  -A         the algorithms that TUNE can name\n"
     "  --json     the components, version, build, scores and algorithms; with -c the settings too\n"
-    "  --explain  the cost model's candidates for one call, and the winner\n"
+    "  --explain  the cost model's candidates for one call, and the winner under these settings\n"
     "  --size     of the call's larger buffer, such as 4K or 1M (1M)\n"
     "  --ranks    in the team (8)\n"
     "  --nodes    that the ranks are spread over (1)\n"
@@ -130,10 +130,23 @@ static void info_print_json(const json_t *report)
 
 static void info_explain(const info_options_t *options)
 {
-    char *text;
+    ucc_lib_config_h     lib_config;
+    ucc_lib_h            lib;
+    ucc_context_config_h config;
+    ucc_context_h        context;
+    char                *text;
 
-    info_check(
-        tutti_explain(options->explain, options->bytes, options->ranks, options->nodes, &text));
+    info_check(ucc_lib_config_read(NULL, NULL, &lib_config));
+    info_check(ucc_init(&(ucc_lib_params_t){0}, lib_config, &lib));
+    info_check(ucc_context_config_read(lib, NULL, &config));
+    info_check(ucc_context_create(lib, &(ucc_context_params_t){0}, config, &context));
+    const ucc_status_t status = tutti_explain_in(context, options->explain, options->bytes,
+                                                 options->ranks, options->nodes, &text);
+    ucc_context_destroy(context);
+    ucc_context_config_release(config);
+    ucc_lib_config_release(lib_config);
+    ucc_finalize(lib);
+    info_check(status);
     json_t *explanation = info_load(text);
     (options->json ? info_print_json : show_explanation)(explanation);
     json_decref(explanation);

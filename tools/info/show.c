@@ -127,8 +127,9 @@ void show_algorithms(json_t *report)
     {
         printf("  %s\n", collective);
         for (size_t i = 0; i < json_array_size(list); i++)
-            printf("    %zu : %18s : %s\n", i, text_of(json_array_get(list, i), "name"),
-                   text_of(json_array_get(list, i), "help"));
+            printf("    %zu : %18s : %s%s\n", i, text_of(json_array_get(list, i), "name"),
+                   text_of(json_array_get(list, i), "help"),
+                   is_set(json_array_get(list, i), "same_bits") ? "" : " (other bits)");
     }
 }
 
@@ -156,19 +157,31 @@ void show_explanation(const json_t *explanation)
         rows[i] = json_array_get(candidates, i);
     qsort(rows, count, sizeof(*rows), compare_times);
 
-    const long long nodes = number_of(explanation, "nodes");
+    bool            same_bits = true;
+    const long long nodes     = number_of(explanation, "nodes");
     printf("%s of %lld bytes, %lld ranks on %lld machine%s\n\n", text_of(explanation, "collective"),
            number_of(explanation, "bytes"), number_of(explanation, "ranks"), nodes,
            nodes == 1 ? "" : "s");
     printf("%-44s %12s %14s\n", "algorithm", "slice, bytes", "predicted, us");
     for (size_t i = 0; i < count; i++) {
-        int width = printf("%s%s", is_set(rows[i], "hierarchical") ? "hierarchy, leaders run " : "",
+        int width = printf("%s%s",
+                           is_set(rows[i], "hierarchical")    ? "hierarchy, leaders run "
+                           : is_set(rows[i], "among_leaders") ? "one plan, leaders run "
+                                                              : "",
                            text_of(rows[i], "algorithm"));
         if (number_of(rows[i], "radix"))
             width += printf("/%lld", number_of(rows[i], "radix"));
-        printf("%*lld %14.2f%s\n", 57 - width, number_of(rows[i], "slice_bytes"), time_of(rows[i]),
+        printf("%*lld %14.2f%s%s\n", 57 - width, number_of(rows[i], "slice_bytes"),
+               time_of(rows[i]), is_set(rows[i], "same_bits") ? "" : "  other bits",
                is_set(rows[i], "chosen") ? "  <- chosen" : "");
+        same_bits &= is_set(rows[i], "same_bits") || !is_set(rows[i], "chosen");
     }
+    if (json_is_string(json_object_get(explanation, "forced_in")))
+        printf("\nThe TUNE setting of tl/%s forces this choice.%s\n",
+               text_of(explanation, "forced_in"),
+               same_bits ? ""
+                         : " It does not keep the team's grouping, so a\nfloating-point result's "
+                           "bits will depend on the call's size.");
     if (nodes == 1)
         puts(
             "\nOn one machine these plans run only where tl/shm's direct paths pass a call on, or\n"

@@ -20,7 +20,7 @@ static const char options_help[] =
     "  -e COUNT     most elements in a block (128, or -b if that is more)\n"
     "  -f FACTOR    from one count to the next (2)\n"
     "  -d TYPE      int8 to int128, uint8 to uint128, float16 to float128, bfloat16,\n"
-    "               or float32_complex to float128_complex (float32)\n"
+    "               float8_e4m3, float8_e5m2, or float32_complex to float128_complex (float32)\n"
     "  -o OP        sum, prod, min, max or avg (sum)\n"
     "  -m MEMORY    host, cuda, cuda-mng, cuda-async, cuda-vmm, cuda-stitched,\n"
     "               cuda-vmm-private or cuda-stitched-private (host)\n"

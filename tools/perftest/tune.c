@@ -41,7 +41,8 @@ static int tune_sizes(const call_collective_t *collective)
     return collective->src == CALL_NOTHING ? 1 : TUNE_SIZES;
 }
 
-/* The collective's algorithms but for aliases, and none where that leaves no choice. */
+/* The collective's algorithms but for aliases and those that would change a reduction's bits, and
+ * none where that leaves no choice. */
 static json_t *tune_candidates(const json_t *description, const call_collective_t *collective)
 {
     const json_t *all =
@@ -50,7 +51,8 @@ static json_t *tune_candidates(const json_t *description, const call_collective_
     for (size_t i = 0; i < json_array_size(all); i++) {
         const json_t *algorithm = json_array_get(all, i);
         const char   *help      = json_string_value(json_object_get(algorithm, "help"));
-        if (strncmp(help, "runs as ", strlen("runs as ")) != 0)
+        if (strncmp(help, "runs as ", strlen("runs as ")) != 0 &&
+            json_is_true(json_object_get(algorithm, "same_bits")))
             json_array_append(names, json_object_get(algorithm, "name"));
     }
     if (json_array_size(names) < 2)

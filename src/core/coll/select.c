@@ -49,14 +49,14 @@ static bool select_applies(const tutti_tune_rule_t *rule, const tutti_transport_
 }
 
 /* A TL's bid for calls of `bytes`. Lowers `*max_bytes` to the last size for which it holds. */
-static select_bid_t select_bid(ucc_team_h team, unsigned index, ucc_coll_type_t type, size_t bytes,
-                               size_t *max_bytes)
+static select_bid_t select_bid(const struct ucc_context *context, uint32_t ranks, unsigned index,
+                               ucc_coll_type_t type, size_t bytes, size_t *max_bytes)
 {
-    const tutti_transport_t *transport = &team->context->transports[index];
+    const tutti_transport_t *transport = &context->transports[index];
     select_bid_t             bid       = {.index = index, .score = transport->tl->score};
     for (size_t i = 0; i < transport->tune->count; i++) {
         const tutti_tune_rule_t *rule = &transport->tune->rules[i];
-        if (!select_applies(rule, transport, type, team->size) || rule->max_bytes < bytes)
+        if (!select_applies(rule, transport, type, ranks) || rule->max_bytes < bytes)
             continue;
         if (rule->min_bytes > bytes) {
             *max_bytes = MIN(*max_bytes, rule->min_bytes - 1);
@@ -80,7 +80,8 @@ static void select_route(ucc_team_h team, ucc_coll_type_t type, size_t bytes, tu
     for (unsigned i = 0; i < team->context->n_transports; i++) {
         if (!((team->direct | team->messages) >> i & 1))
             continue;
-        const select_bid_t bid = select_bid(team, i, type, bytes, &route->max_bytes);
+        const select_bid_t bid =
+            select_bid(team->context, team->size, i, type, bytes, &route->max_bytes);
         if (!bid.score)
             continue;
         unsigned at = count++;
@@ -104,6 +105,27 @@ static void select_route(ucc_team_h team, ucc_coll_type_t type, size_t bytes, tu
             route->choice = bids[i].choice;
         }
     }
+}
+
+const tutti_transport_t *tutti_select_carrier(const struct ucc_context *context,
+                                              const tutti_problem_t    *problem,
+                                              tutti_choice_t           *choice)
+{
+    const tutti_transport_t *best      = NULL;
+    unsigned                 score     = 0;
+    size_t                   max_bytes = SIZE_MAX;
+    for (unsigned i = 0; i < context->n_transports; i++) {
+        const tutti_transport_t *transport = &context->transports[i];
+        const select_bid_t       bid =
+            select_bid(context, problem->size, i, problem->type, problem->bytes, &max_bytes);
+        if (!transport->reason && transport->tl->send && bid.score > score &&
+            (transport->tl->reach == TUTTI_REACH_ANY || problem->net == TUTTI_NET_SHARED_MEMORY)) {
+            best    = transport;
+            score   = bid.score;
+            *choice = bid.choice;
+        }
+    }
+    return best;
 }
 
 void tutti_select_build(ucc_team_h team)

@@ -2,6 +2,7 @@
 #ifndef TUTTI_CORE_SELECT_H
 #define TUTTI_CORE_SELECT_H
 
+#include "algorithms/cost.h"
 #include "core/config/tune.h"
 #include "core/context.h"
 #include "utils/names.h"
@@ -22,6 +23,12 @@ size_t tutti_select_room(const struct ucc_context *context);
 
 /* Fills team->routes from what the members have agreed, so it is the same on all of them. */
 void tutti_select_build(ucc_team_h team);
+
+/* The TL, if any, that would run a plan for such a call on a team of contexts like this one. It
+ * leaves in `*choice` what that TL's TUNE names. */
+const tutti_transport_t *tutti_select_carrier(const struct ucc_context *context,
+                                              const tutti_problem_t    *problem,
+                                              tutti_choice_t           *choice);
 
 uint64_t tutti_select_hash(const tutti_tune_t *tune);
 

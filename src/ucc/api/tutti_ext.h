@@ -89,6 +89,10 @@ ucc_status_t tutti_collective_end_mark(ucc_coll_req_h request, tutti_mark_t *mar
  * any time after ucc_team_create_post. */
 ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32_t *job_ranks);
 
+/* As tutti_explain, but under the context's settings: UCC_TLS, UCC_CLS and the TUNE ones. */
+ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, size_t bytes,
+                              uint32_t ranks, uint32_t machines, char **json);
+
 /* The 8-bit floats of the Open Compute Project. E4M3 has no infinity: what exceeds 448 becomes 448.
  */
 #define TUTTI_DT_FLOAT8_E4M3 UCC_PREDEFINED_DT(22)
