@@ -18,9 +18,11 @@
 #define OUTAGE_WAIT_SECONDS 0.5
 /* A peer that has said nothing for this long no longer waits for us, or cannot say so. */
 #define OUTAGE_RECENT_SECONDS 2.5
-/* A silence is named after this long, and again only if its machine has not been silent for the
- * second time. */
-#define OUTAGE_WARN_SECONDS   4.0
+/* A link that has come back just within the timeout shows it only at the transport's next try. */
+#define OUTAGE_RETRY_SECONDS 1.0
+/* A silence is named after this long. */
+#define OUTAGE_WARN_SECONDS 4.0
+/* Its machine is named again only after it has answered for this long. */
 #define OUTAGE_REWARN_SECONDS 10.0
 #define OUTAGE_LEAST_TIMEOUT  2.0
 
@@ -160,7 +162,8 @@ static bool outage_too_long(const tutti_proc_t *proc, double now)
 {
     const tutti_outage_t *outage = &proc->outage;
     const double          start  = MAX(outage->link.silent_since, outage_wait_start(outage, now));
-    return outage->link.state == TUTTI_LINK_SILENT && now > start + outage_timeout(proc->context);
+    return outage->link.state == TUTTI_LINK_SILENT &&
+           now > start + outage_timeout(proc->context) + OUTAGE_RETRY_SECONDS;
 }
 
 void tutti_outage_check(ucc_context_h context, double now)
@@ -244,7 +247,7 @@ void tutti_outage_linger(ucc_context_h context)
     const double             start     = tutti_now();
 
     for (double waited = 0; transport && outage_unacknowledged(context, transport) &&
-                            waited < outage_timeout(context) + OUTAGE_PING_SECONDS;
+                            waited < outage_timeout(context) + OUTAGE_RETRY_SECONDS;
          waited = tutti_now() - start) {
         usleep((useconds_t)(1e6 * MIN(waited / 4, OUTAGE_CHECK_SECONDS)));
         while (tutti_context_poll(context, UINT32_MAX))

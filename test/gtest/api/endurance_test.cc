@@ -51,7 +51,7 @@ public:
             outage.erase(outage.begin() + static_cast<int>(random.below(2)));
         is_long = random.one_in(2);
         seconds = LINK_TIMEOUT * 1e-2 *
-                  static_cast<double>(is_long ? 100 + random.below(150) : 1 + random.below(70));
+                  static_cast<double>(is_long ? 100 + random.below(200) : 1 + random.below(60));
     }
 
     /* Whether it may cost a team of these ranks its connections. */

@@ -14,7 +14,7 @@ namespace
 
 constexpr double TIMEOUT = 2; /* The least UCC_LINK_TIMEOUT. */
 /* What giving up may take beyond it, on a busy machine. */
-constexpr double SLACK = 4;
+constexpr double SLACK = 5;
 
 const Shape SMALL = {UCC_COLL_TYPE_ALLREDUCE, 2};
 const Shape LARGE = {UCC_COLL_TYPE_ALLREDUCE, 1 << 20};
