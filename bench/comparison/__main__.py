@@ -64,6 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("mode", nargs="?", default="cells", choices=MODES, metavar="MODE", help="default: cells")
     add("-p", "--prefix", type=Path, help="an installed Tutti or a build folder (default: build)")
+    add("--before", type=Path, metavar="PREFIX", help="another Tutti, for the contender 'before'")
     add("-n", "--ranks", type=listed(Stage.parse), help="such as 2,4,8, or layouts: 2x4,3+1")
     add("-w", "--who", type=listed(one_of([*CONTENDERS])), help=", ".join(CONTENDERS))
     add("-c", "--collectives", type=listed(one_of(MAIN + OTHERS)))
@@ -167,7 +168,8 @@ def main() -> int:
     options = parse_arguments()
     mode = MODES[options.mode]
     prefix = (options.prefix or options.build).resolve()
-    places = Places(prefix, options.ompi, options.mpich, options.timers, options.python)
+    before = (options.before or prefix).resolve()
+    places = Places(prefix, options.ompi, options.mpich, options.timers, options.python, before)
     all_series = chosen_series(mode, options)
     if not all_series:
         sys.exit(f"bench/compare: no table of '{options.mode}' has '{options.tables}' in its title")

@@ -21,13 +21,14 @@ class Places:
     mpich: Path
     timers: Path
     python: Path  # one that has PyTorch
+    before: Path  # another Tutti
 
 
 @dataclass(frozen=True)
 class Contender:
     timer: str  # "floor", "ucc", "ompi", "mpich" or "torch"; empty if the time is computed
     role: str = "peer"
-    library: str = ""  # "tutti" or "ucc" if that library must have served every call
+    library: str = ""  # "tutti", "before" or "ucc" if that library must serve every call
     style: str = ""  # overrides the series' way to make a call
     loss: int = 0  # percent of UDP packets that the rig drops
     env: dict[str, str] = field(default_factory=dict)
@@ -36,7 +37,8 @@ class Contender:
         return replace(self, env=self.env | env)
 
     def library_file(self, places: Places) -> Path:
-        return (places.tutti if self.library == "tutti" else places.ompi) / "lib/libucc.so.1"
+        ours = {"tutti": places.tutti, "before": places.before}
+        return ours.get(self.library, places.ompi) / "lib/libucc.so.1"
 
 
 TUTTI = Contender("ucc", "us", "tutti")
@@ -51,6 +53,7 @@ GLOO = Contender("torch", env={"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"})
 
 CONTENDERS = {
     "tutti": TUTTI,
+    "before": Contender("ucc", "peer", "before"),
     "floor": Contender("floor", "floor"),
     "copy": Contender("ucc", "floor", style="copy"),
     "links": Contender("", "floor"),
@@ -100,8 +103,8 @@ def forced(places: Places, collective: str) -> dict[str, Contender]:
 def environment(contender: Contender, stage: Stage, places: Places, gpu: bool) -> dict[str, str]:
     """The variables that a contender runs with. Tutti and UCC get the same UCX."""
     libraries = [places.mpich if contender.timer == "mpich" else places.ompi]
-    if contender.library == "tutti":
-        libraries.insert(0, places.tutti)
+    if contender.library in ("tutti", "before"):
+        libraries.insert(0, contender.library_file(places).parents[1])
     path = [str(prefix / "lib") for prefix in libraries] + [os.environ.get("LD_LIBRARY_PATH", "")]
     network = ",tcp" if stage.on_rig else ""
     env = {

@@ -87,6 +87,15 @@ GPU_SERIES = [
     replace(GPU, title="NCCL", contenders=["tutti", "nccl"]),
 ]
 ONE_MACHINE = ["tutti", "floor", "ucc", "ompi", "ompi-ucx", "mpich"]
+OVERLAP = Series("A small allreduce behind this call", ["tutti", "ucc"], ["allreduce", "bcast"])
+CROWD = replace(OVERLAP, collectives=["allreduce"], sizes=[4000, 40000])
+OVERLAP_SERIES = [
+    replace(OVERLAP, sizes=[MIB, 32 * MIB], style="behind"),
+    replace(OVERLAP, title="A pipeline of 8 calls", sizes=SIZES[1:], style="pipeline"),
+    replace(CROWD, title="1,000 and 10,000 calls in flight", style="crowd"),
+    replace(CROWD, title="The same with a tag each", style="crowd-tagged"),
+]
+SENDERS = ["tutti", "ompi", "ompi-ucx", "mpich"]
 NETWORK = ["tutti", "ucc", "ucc-hier", "ompi", "ompi-han", "ompi-ucx", "mpich"]
 SLOW_RULES = Rules(rounds=3, budget=0.02, patience=20)
 
@@ -114,6 +123,12 @@ MODES = {
     ),
     "unknown": simple("Memory type unknown, against stated", ["tutti-unknown", "tutti-host"]),
     "ucp": simple("TL UCP alone, over UCX's shared memory", ["tutti-ucp", "ucc"]),
+    "overlap": Mode("Calls of one team that are open at once", OVERLAP_SERIES),
+    "sends": Mode(
+        "A send and its answer",
+        [Series("Ping-pong", SENDERS, ["bcast"], [8, *SIZES[1:]], style="pingpong")],
+    ),
+    "before": simple("The main cells, against the Tutti under --before", ["tutti", "before"]),
     "team": simple("Creating and destroying a team", ["tutti", "ucc"], ["team"]),
     "gpu": Mode("GPU buffers of every kind", GPU_SERIES, ["2", "4", "8"], rules=Rules(1, 0.02, 4)),
     "torch": torch_mode("torch.distributed from Python, against Gloo", "host"),

@@ -3,7 +3,7 @@
 
 TOP   := $(abspath $(dir $(lastword $(MAKEFILE_LIST)))../..)
 CUDA  ?= $(patsubst %/cuda.h,%,$(wildcard /usr/local/cuda/include/cuda.h))
-FLAGS := -std=gnu11 -O2 -g -Wall -Wextra -D_GNU_SOURCE -MMD -MP -I$(TOP)/tools \
+FLAGS := -std=gnu11 -O2 -g -Wall -Wextra -D_GNU_SOURCE -MMD -MP -I$(TOP)/tools -idirafter $(TOP)/src \
 	$(if $(CUDA),-isystem $(CUDA))
 LOOP  := timer.o board.o buffer.o call.o pattern.o tool.o $(if $(CUDA),gpu.o,gpu_absent.o)
 

@@ -13,8 +13,13 @@ typedef enum {
     STYLE_STRAGGLING, /* the same with no barrier, timed from the last start to the last end */
     STYLE_TRIGGERED,  /* the call is ordered on the rank's stream, which is awaited too */
     STYLE_KERNEL_TRIGGERED,
-    STYLE_TEAM, /* no collective: a team is created and destroyed */
-    STYLE_COPY, /* no collective: the timer itself copies the input on the GPU */
+    STYLE_BEHIND,   /* the call is posted, and then a small allreduce is timed */
+    STYLE_PIPELINE, /* an allreduce or a bcast is made as 8 calls that are open at once */
+    STYLE_CROWD,    /* the same with one call for each element */
+    STYLE_CROWD_TAGGED,
+    STYLE_PINGPONG, /* a bcast is made as a send, and is sent back */
+    STYLE_TEAM,     /* no collective: a team is created and destroyed */
+    STYLE_COPY,     /* no collective: the timer itself copies the input on the GPU */
     STYLES
 } style_t;
 
@@ -31,6 +36,8 @@ typedef struct {
     void (*release)(call_t *call);
     /* The timed part. Returns null, or why it failed. */
     const char *(*run)(call_t *call, style_t style);
+    /* Optional, untimed: ends what `run` has left open. */
+    void (*settle)(void);
     /* Optional: lets a rank that has finished serve those that have not. */
     void (*progress)(void);
     /* The UCC library that has served every call since the last question, or null. */

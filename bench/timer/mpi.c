@@ -37,12 +37,27 @@ static void mpi_close(void)
     MPI_Finalize();
 }
 
+static const char *mpi_ping_pong(const call_t *call)
+{
+    const int count = (int)call->shape.block;
+    for (int sender = 0; sender < 2 && call->rank < 2; sender++) {
+        if (call->rank == sender)
+            MPI_Send(call->src.data, count, MPI_FLOAT, !sender, 0, MPI_COMM_WORLD);
+        else
+            MPI_Recv(call->src.data, count, MPI_FLOAT, sender, 0, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+    }
+    return NULL;
+}
+
 static const char *mpi_run(call_t *call, style_t style)
 {
     void     *src = call->src.data, *dst = call->dst.data;
     const int count = (int)call->shape.block, root = call->shape.root;
-    if (style_triggers(style) || style == STYLE_TEAM)
-        return "not part of MPI";
+    if (style == STYLE_PINGPONG)
+        return mpi_ping_pong(call);
+    if (style >= STYLE_TRIGGERED)
+        return "not compared through MPI";
     switch (call->args.coll_type) { /* MPI ends the job on an error. */
     case UCC_COLL_TYPE_BARRIER:
         MPI_Barrier(MPI_COMM_WORLD);

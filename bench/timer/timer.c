@@ -23,7 +23,9 @@ enum {
 };
 
 static const char *const timer_styles[STYLES] = {
-    "plain", "unknown", "kernel", "straggling", "triggered", "kernel-triggered", "team", "copy"};
+    "plain",  "unknown",  "kernel", "straggling",   "triggered", "kernel-triggered",
+    "behind", "pipeline", "crowd",  "crowd-tagged", "pingpong",  "team",
+    "copy"};
 
 typedef struct {
     size_t collective, bytes, memory, style, type;
@@ -142,6 +144,8 @@ static double timer_time_call(style_t style, const char **failure)
     else
         timer_copy();
     const double end = tool_now();
+    if (contender.settle)
+        contender.settle();
 
     if (style == STYLE_STRAGGLING)
         start = board_max(&timer_board, start, contender.progress);

@@ -101,17 +101,24 @@ static ucc_status_t session_trigger(session_t *session, ucc_coll_req_h request)
     return ucc_collective_triggered_post(session->engine, &event);
 }
 
+ucc_status_t session_wait(const session_t *session, ucc_coll_req_h request)
+{
+    ucc_status_t status;
+    while ((status = ucc_collective_test(request)) > 0) {
+        ucc_context_progress(session->context);
+        if (ucc_collective_test(request) > 0)
+            session_relax(session);
+    }
+    return status;
+}
+
 ucc_status_t session_complete(session_t *session, ucc_coll_req_h request, bool triggered)
 {
     ucc_status_t status =
         triggered ? session_trigger(session, request) : ucc_collective_post(request);
     if (status < 0)
         return status;
-    while ((status = ucc_collective_test(request)) > 0) {
-        ucc_context_progress(session->context);
-        if (ucc_collective_test(request) > 0)
-            session_relax(session);
-    }
+    status = session_wait(session, request);
     if (triggered) {
         for (ucc_ev_t *event; ucc_ee_get_event(session->engine, &event) == UCC_OK;)
             ucc_ee_ack_event(session->engine, event);

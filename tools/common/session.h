@@ -25,6 +25,8 @@ void      session_close(session_t *session);
 ucc_team_h session_team_create(const session_t *session);
 void       session_team_destroy(const session_t *session, ucc_team_h team);
 
+ucc_status_t session_wait(const session_t *session, ucc_coll_req_h request);
+
 /* Posts a request and waits for it. A triggered post goes on gpu_stream(), which is awaited too. */
 ucc_status_t session_complete(session_t *session, ucc_coll_req_h request, bool triggered);
 

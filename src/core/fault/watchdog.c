@@ -22,6 +22,9 @@
 
 /* A team's calls that ask their peers in one tick. Thousands may be waiting for one late rank. */
 #define WATCHDOG_MOST_ASKING 32
+/* A team with many open calls is visited less often, so that the visits take under 1% of the time.
+ */
+#define WATCHDOG_SECONDS_A_CALL 10e-6
 
 static bool watchdog_differs(const tutti_request_t *request, const tutti_record_t *record)
 {
@@ -358,10 +361,14 @@ static bool watchdog_team(ucc_team_h team, double now)
     if (stalled)
         tutti_setup_watch(team, now);
     tutti_detector_apply(team);
+    if (now < team->watch_at)
+        return true;
+    team->watch_at = now;
     for (tutti_request_t *request = tutti_request_after(team, NULL), *next; request;
          request                  = next) {
         next = tutti_request_after(team, request);
         stalled |= watchdog_request(request, now, &asking);
+        team->watch_at += WATCHDOG_SECONDS_A_CALL;
     }
     return stalled;
 }

@@ -95,7 +95,7 @@ struct ucc_team {
     bool         inner;     /* A subteam. The whole team speaks for it. */
     bool         aborted;   /* By this rank. */
     bool         destroyed; /* By the caller. */
-    double       said_late_at;
+    double       watch_at, said_late_at;
     uint64_t     sweep_at; /* The last failed call, while its messages may lie about. */
 
     tutti_label_t *label; /* NULL until the client names the team. */
