@@ -9,6 +9,8 @@ plan_sources = \
 	src/algorithms/method.h \
 	src/algorithms/pipeline.c \
 	src/algorithms/plan.c src/algorithms/plan.h \
+	src/algorithms/planner.c \
+	src/algorithms/planner.h \
 	src/algorithms/recursive.c \
 	src/algorithms/ring.c \
 	src/algorithms/stages.c \

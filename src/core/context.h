@@ -107,6 +107,7 @@ struct ucc_context {
 
     tutti_messages_t messages;
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
+    struct tutti_planner *planner;
 
     struct tutti_control *control;
     struct tutti_trace   *trace; /* NULL unless a setting asks for one. */

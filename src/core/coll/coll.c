@@ -14,7 +14,7 @@
 /* A collective that is refused still takes its place, so that peers that have made it fail. */
 TUTTI_COLD static void coll_skip(ucc_team_h team, bool tagged, tutti_sequence_t *sequence)
 {
-    if (!tagged || (sequence && sequence->kind == TUTTI_KEY_TAGGED))
+    if (!tagged || (sequence && sequence->key.kind == TUTTI_KEY_TAGGED))
         tutti_request_skip(team, sequence);
 }
 

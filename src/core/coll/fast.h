@@ -7,7 +7,7 @@
 #include "core/coll/args.h"
 #include "core/coll/schedule.h"
 
-static inline bool tutti_fast_init(const ucc_coll_args_t *args, ucc_team_h team)
+static TUTTI_INLINE bool tutti_fast_init(const ucc_coll_args_t *args, ucc_team_h team)
 {
     tutti_request_t *request = team->spare;
     return team->fast && request &&
@@ -16,7 +16,7 @@ static inline bool tutti_fast_init(const ucc_coll_args_t *args, ucc_team_h team)
            (request->fast = tutti_request_find_route(request)->n_direct);
 }
 
-static inline void tutti_fast_end(tutti_request_t *request, ucc_team_h team)
+static TUTTI_INLINE void tutti_fast_end(tutti_request_t *request, ucc_team_h team)
 {
     const uint64_t seq = request->call.seq;
     tutti_recorder_end(team->recorder, seq, UCC_OK);
@@ -26,7 +26,7 @@ static inline void tutti_fast_end(tutti_request_t *request, ucc_team_h team)
     TUTTI_RELEASE(request->user.status, UCC_OK);
 }
 
-static inline void tutti_fast_post(tutti_request_t *request, ucc_team_h team)
+static TUTTI_INLINE void tutti_fast_post(tutti_request_t *request, ucc_team_h team)
 {
     tutti_team_tl_t *tl = request->route->direct[0];
 
@@ -57,7 +57,7 @@ static inline void tutti_fast_post(tutti_request_t *request, ucc_team_h team)
 }
 
 /* As tutti_schedule_advance. */
-static inline bool tutti_fast_advance(ucc_team_h team, bool *moved)
+static TUTTI_INLINE bool tutti_fast_advance(ucc_team_h team, bool *moved)
 {
     tutti_request_t *request = TAILQ_FIRST(&team->ordered);
     bool             stirred = false;

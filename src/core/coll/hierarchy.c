@@ -190,7 +190,7 @@ static size_t hierarchy_slice(const tutti_request_t *request)
     const tutti_wire_t    wire      = {.lanes   = TUTTI_MAX_LANES,
                                        .net     = TUTTI_NET_BETWEEN_MACHINES,
                                        .sharing = request->team->layout->spread.most};
-    const tutti_problem_t problem   = tutti_executor_problem(&request->call, &wire);
+    const tutti_problem_t problem   = tutti_planner_problem(&request->call, &wire);
     hierarchy_verdict_t  *verdict =
         &hierarchy->verdicts[tutti_hash(problem.bytes, problem.type) % HIERARCHY_VERDICTS];
 

@@ -110,8 +110,8 @@ static inline tutti_key_t tutti_request_key(const tutti_request_t *request)
         return (tutti_key_t){.kind = TUTTI_KEY_SEND};
     return (tutti_key_t){.kind = TUTTI_KEY_TAGGED,
                          .seq  = request->call.seq,
-                         .tag  = request->sequence->tag,
-                         .set  = request->sequence->set};
+                         .tag  = request->sequence->key.tag,
+                         .set  = request->sequence->key.set};
 }
 
 static inline tutti_record_t tutti_request_record(const tutti_request_t *request,

@@ -113,7 +113,9 @@ static tutti_run_t *run_take(ucc_context_h context)
         SLIST_REMOVE_HEAD(&context->idle_runs, entry);
         return run;
     }
-    if (!(run = calloc(1, sizeof(*run))) || !(run->executor = tutti_executor_create())) {
+    if ((!context->planner && !(context->planner = tutti_planner_create())) ||
+        !(run = calloc(1, sizeof(*run))) ||
+        !(run->executor = tutti_executor_create(context->planner))) {
         free(run);
         return NULL;
     }
@@ -249,4 +251,5 @@ void tutti_runs_free(ucc_context_h context)
 {
     runs_free(SLIST_FIRST(&context->idle_runs));
     runs_free(SLIST_FIRST(&context->draining_runs));
+    tutti_planner_destroy(context->planner);
 }

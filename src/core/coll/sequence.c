@@ -1,26 +1,16 @@
-/* Keeps a team's sequences in a tree. */
+/* Keeps a team's sequences in a hash table. */
 #include "core/coll/sequence.h"
 
 #include "core/coll/request.h"
 
-#include <search.h>
 #include <stdlib.h>
-
-static int sequence_compare(const void *left, const void *right)
-{
-    const tutti_sequence_t *a = left, *b = right;
-    if (a->tag != b->tag)
-        return a->tag < b->tag ? -1 : 1;
-    if (a->set != b->set)
-        return a->set < b->set ? -1 : 1;
-    return a->kind - b->kind;
-}
 
 tutti_sequence_t *tutti_sequence_find(ucc_team_h team, const tutti_key_t *key)
 {
-    const tutti_sequence_t   like  = {.set = key->set, .tag = key->tag, .kind = key->kind};
-    tutti_sequence_t *const *found = tfind(&like, &team->sequences, sequence_compare);
-    return found ? *found : NULL;
+    const tutti_key_t like = {.set = key->set, .tag = key->tag, .kind = key->kind};
+    return team->sequences.count ? (tutti_sequence_t *)tutti_match_find(&team->sequences, &like,
+                                                                        tutti_match_hash(&like))
+                                 : NULL;
 }
 
 tutti_sequence_t *tutti_sequence_get(ucc_team_h team, const tutti_key_t *key)
@@ -29,15 +19,16 @@ tutti_sequence_t *tutti_sequence_get(ucc_team_h team, const tutti_key_t *key)
     if (sequence)
         return sequence;
     team->context->saw_tags = true;
-    if ((sequence = malloc(sizeof(*sequence)))) {
-        *sequence = (tutti_sequence_t){.set = key->set, .tag = key->tag, .kind = key->kind};
-        TAILQ_INIT(&sequence->open);
-        if (tsearch(sequence, &team->sequences, sequence_compare))
-            return sequence;
+    if ((!team->sequences.buckets && !tutti_match_init(&team->sequences)) ||
+        !(sequence = malloc(sizeof(*sequence)))) {
+        tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a tag");
+        return NULL;
     }
-    free(sequence);
-    tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a tag");
-    return NULL;
+    *sequence = (tutti_sequence_t){.key = {.set = key->set, .tag = key->tag, .kind = key->kind}};
+    TAILQ_INIT(&sequence->open);
+    tutti_match_add(&team->sequences, &sequence->match, &sequence->key,
+                    tutti_match_hash(&sequence->key));
+    return sequence;
 }
 
 tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args)
@@ -57,21 +48,21 @@ tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *arg
     return tutti_sequence_get(team, &key);
 }
 
-static void sequence_free(void *sequence)
-{
-    free(((tutti_sequence_t *)sequence)->failures);
-    free(sequence);
-}
-
 void tutti_sequence_remove(ucc_team_h team, tutti_sequence_t *sequence)
 {
-    tdelete(sequence, &team->sequences, sequence_compare);
-    sequence_free(sequence);
+    tutti_match_remove(&team->sequences, &sequence->match);
+    free(sequence->failures);
+    free(sequence);
 }
 
 void tutti_sequences_free(ucc_team_h team)
 {
-    tdestroy(team->sequences, sequence_free);
+    for (tutti_match_t *match = tutti_match_after(&team->sequences, NULL), *next; match;
+         match                = next) {
+        next = tutti_match_after(&team->sequences, match);
+        tutti_sequence_remove(team, (tutti_sequence_t *)match);
+    }
+    tutti_match_free(&team->sequences);
 }
 
 void tutti_sequence_record(tutti_sequence_t *sequence, const tutti_record_t *record)

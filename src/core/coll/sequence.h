@@ -8,11 +8,10 @@
 #include "core/wireup/match.h"
 
 typedef struct tutti_sequence {
-    uint64_t set;
-    uint32_t tag;
-    uint16_t kind;
-    uint32_t history;
-    uint64_t seq;
+    tutti_match_t match;
+    tutti_key_t   key; /* Its kind, tag and set. */
+    uint32_t      history;
+    uint64_t      seq;
     TAILQ_HEAD(, tutti_request) open;
     tutti_record_t    last;     /* The last call that has ended. */
     tutti_recorder_t *failures; /* NULL until there is one. */

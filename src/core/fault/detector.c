@@ -186,13 +186,13 @@ static void detector_note_end(tutti_proc_t *proc)
 
 bool tutti_peer_alive(const tutti_peer_t *peer)
 {
-    const tutti_proc_t *proc = TUTTI_OWNER(peer, const tutti_view_t, peer)->proc;
+    const tutti_proc_t *proc = TUTTI_OWNER(peer, const tutti_proc_view_t, peer)->proc;
     return tutti_fdpass_alive(&proc->context->fdpass, proc->id);
 }
 
 void tutti_peer_lost(tutti_peer_t *peer, const char *cause)
 {
-    tutti_proc_t *proc = TUTTI_OWNER(peer, tutti_view_t, peer)->proc;
+    tutti_proc_t *proc = TUTTI_OWNER(peer, tutti_proc_view_t, peer)->proc;
     tutti_log(TUTTI_LOG_DEBUG, "the connection to pid %d on %s has ended: %s", proc->address->pid,
               proc->address->host, cause);
     peer->lost = true;

@@ -46,7 +46,7 @@ static tutti_transport_t *outage_transport(ucc_context_h context)
 static bool outage_list(const tutti_transport_t *transport, tutti_proc_t *proc,
                         tutti_peer_link_t **first)
 {
-    const tutti_view_t *view = &proc->views[tutti_transport_index(proc->context, transport)];
+    const tutti_proc_view_t *view = &proc->views[tutti_transport_index(proc->context, transport)];
     if (!view->entry)
         return false;
     proc->outage.link.peer = &view->peer;
@@ -123,7 +123,8 @@ static void outage_note_waits(ucc_team_h team, double before)
         const double                 since      = team->setup->since;
         for (unsigned i = 0; i < 2 && since != 0 && since < before; i++) {
             if (messages[i]->status == UCC_INPROGRESS)
-                outage_note_wait(TUTTI_OWNER(messages[i]->peer, tutti_view_t, peer)->proc, since);
+                outage_note_wait(TUTTI_OWNER(messages[i]->peer, tutti_proc_view_t, peer)->proc,
+                                 since);
         }
     }
     for (const tutti_request_t *request = tutti_request_after(team, NULL); request;

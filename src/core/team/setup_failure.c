@@ -203,7 +203,7 @@ void tutti_setup_watch(ucc_team_h team, double now)
     tutti_detector_give_up(team, awaited, now);
     for (unsigned i = 0; i < 2; i++) {
         if (messages[i]->status == UCC_INPROGRESS) {
-            awaited = TUTTI_OWNER(messages[i]->peer, tutti_view_t, peer)->proc;
+            awaited = TUTTI_OWNER(messages[i]->peer, tutti_proc_view_t, peer)->proc;
             tutti_detector_give_up(team, awaited, now);
             const tutti_failed_setup_t *failure = tutti_setup_failure(awaited, setup->attempt);
             if (failure)

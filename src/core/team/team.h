@@ -87,8 +87,8 @@ struct ucc_team {
 
     struct tutti_setup *setup; /* While it is being made. */
     tutti_exchange_t    exchange;
-    void               *sequences; /* A tree. */
-    uint64_t            splits;    /* Calls of ucc_team_create_from_parent on it. */
+    tutti_match_table_t sequences;
+    uint64_t            splits; /* Calls of ucc_team_create_from_parent on it. */
 
     uint32_t     dead_rank; /* The first member that it has lost, */
     tutti_loss_t loss;      /* and how. */

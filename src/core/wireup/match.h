@@ -1,4 +1,4 @@
-/* A hash table of things that wait under a message's key: posted receives, or early messages. */
+/* A hash table of things that wait under a message's key: receives, early messages or sequences. */
 #ifndef TUTTI_CORE_MATCH_H
 #define TUTTI_CORE_MATCH_H
 

@@ -64,9 +64,9 @@ static void peer_view_init(tutti_proc_t *proc, unsigned index)
 {
     const tutti_transport_t     *transport = &proc->context->transports[index];
     const tutti_address_entry_t *entries   = (const tutti_address_entry_t *)(proc->address + 1);
-    tutti_view_t                *view      = &proc->views[index];
+    tutti_proc_view_t           *view      = &proc->views[index];
 
-    *view = (tutti_view_t){.peer = {.id = proc->id, .near = proc->local}, .proc = proc};
+    *view = (tutti_proc_view_t){.peer = {.id = proc->id, .near = proc->local}, .proc = proc};
     for (unsigned i = 0; i < proc->address->n_tls && !transport->reason; i++) {
         if (entries[i].name == transport->name_hash) {
             view->entry              = &entries[i];
@@ -82,7 +82,7 @@ tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *addre
     if (proc)
         return proc;
 
-    const size_t head = sizeof(*proc) + context->n_transports * sizeof(tutti_view_t);
+    const size_t head = sizeof(*proc) + context->n_transports * sizeof(tutti_proc_view_t);
     if (!(proc = calloc(1, head + address->bytes)))
         return NULL;
     proc->id      = address->id;
@@ -101,11 +101,11 @@ tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *addre
 
 const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known, const tutti_peer_t *previous)
 {
-    const tutti_view_t *view  = TUTTI_OWNER(known, const tutti_view_t, peer);
-    const ptrdiff_t     index = view - view->proc->views;
-    const tutti_proc_t *proc =
-        previous ? SLIST_NEXT(TUTTI_OWNER(previous, const tutti_view_t, peer)->proc, entry)
-                 : SLIST_FIRST(&view->proc->context->remote);
+    const tutti_proc_view_t *view  = TUTTI_OWNER(known, const tutti_proc_view_t, peer);
+    const ptrdiff_t          index = view - view->proc->views;
+    const tutti_proc_t      *proc =
+        previous ? SLIST_NEXT(TUTTI_OWNER(previous, const tutti_proc_view_t, peer)->proc, entry)
+                      : SLIST_FIRST(&view->proc->context->remote);
     while (proc && !proc->views[index].entry)
         proc = SLIST_NEXT(proc, entry);
     return proc ? &proc->views[index].peer : NULL;
@@ -113,7 +113,7 @@ const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known, const tutti_peer_
 
 const char *tutti_peer_host(const tutti_peer_t *peer)
 {
-    return TUTTI_OWNER(peer, const tutti_view_t, peer)->proc->address->host;
+    return TUTTI_OWNER(peer, const tutti_proc_view_t, peer)->proc->address->host;
 }
 
 bool tutti_proc_leaves(tutti_proc_t *proc)
@@ -175,7 +175,7 @@ ucc_status_t tutti_proc_meet(tutti_proc_t *proc)
         tutti_log(TUTTI_LOG_INFO, "%s", tutti_last_reason());
     close(fd);
     for (unsigned i = 0; i < context->n_transports && proc->segment.base; i++) {
-        tutti_view_t *view = &proc->views[i];
+        tutti_proc_view_t *view = &proc->views[i];
         if (view->entry)
             view->peer.shared = proc->segment.base + view->entry->shared_offset;
     }

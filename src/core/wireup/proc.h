@@ -30,11 +30,11 @@ typedef struct tutti_address_entry {
 typedef struct tutti_proc tutti_proc_t;
 
 /* A peer as one of our transports sees it. */
-typedef struct tutti_view {
+typedef struct tutti_proc_view {
     tutti_peer_t                 peer;
     tutti_proc_t                *proc;
     const tutti_address_entry_t *entry; /* NULL where it lacks this TL. */
-} tutti_view_t;
+} tutti_proc_view_t;
 
 typedef enum {
     TUTTI_PROC_ALIVE,
@@ -73,22 +73,22 @@ struct tutti_proc {
     const tutti_address_t *address;
     ucc_context_h          context;
     SLIST_ENTRY(tutti_proc) entry;
-    bool            local;
-    bool            greeted, met; /* We have sent it our segment; we have had its answer. */
-    bool            watched;      /* It is our neighbour in a team that spans machines. */
-    bool            said_goodbye, released, jammed;
-    bool            ended;    /* We have seen for ourselves that its context no longer exists. */
-    unsigned        receipts; /* For its sends, which the transport has yet to take. */
-    tutti_fate_t    fate;
-    double          lost_at;
-    tutti_outage_t  outage;
-    tutti_segment_t segment;
-    tutti_view_t    views[]; /* By transport. */
+    bool              local;
+    bool              greeted, met; /* We have sent it our segment; we have had its answer. */
+    bool              watched;      /* It is our neighbour in a team that spans machines. */
+    bool              said_goodbye, released, jammed;
+    bool              ended;    /* We have seen for ourselves that its context no longer exists. */
+    unsigned          receipts; /* For its sends, which the transport has yet to take. */
+    tutti_fate_t      fate;
+    double            lost_at;
+    tutti_outage_t    outage;
+    tutti_segment_t   segment;
+    tutti_proc_view_t views[]; /* By transport. */
 };
 
 static inline tutti_proc_t *tutti_proc_of(const tutti_peer_t *peer)
 {
-    return ((const tutti_view_t *)peer)->proc;
+    return ((const tutti_proc_view_t *)peer)->proc;
 }
 
 /* Fills context->address from its transports. */

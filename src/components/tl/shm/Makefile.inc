@@ -1,7 +1,7 @@
 plugin_PROGRAMS += lib/ucc/libucc_tl_shm.so
 lib_ucc_libucc_tl_shm_so_SOURCES = \
 	src/components/tl/shm/arena.c \
-	src/components/tl/shm/gauge.c \
+	src/components/tl/shm/tuner.c \
 	src/components/tl/shm/inbox.c \
 	src/components/tl/shm/inbox.h \
 	src/components/tl/shm/roles.h \

@@ -1,5 +1,6 @@
 /* Leases blocks of a context's arena to its teams' calls. A call ends without waiting for its
  * readers, so its lease comes back later: when a later call or a pulse shows that they are done. */
+#include "components/tl/shm/inbox.h"
 #include "components/tl/shm/roles.h"
 #include "components/tl/shm/shm.h"
 
@@ -87,6 +88,7 @@ static uint64_t arena_find(uint64_t leased, unsigned count)
 
 static void arena_reclaim(shm_context_t *context)
 {
+    shm_inbox_reclaim(context->inbox);
     for (shm_team_t *team = LIST_FIRST(&context->tenants), *next; team; team = next) {
         next = LIST_NEXT(team, entry);
         arena_release_ended(team, ARENA_ASK_PEERS);
@@ -102,6 +104,17 @@ static bool arena_earlier_lease(const shm_team_t *team, uint64_t seq)
             return true;
     }
     return false;
+}
+
+uint64_t shm_arena_take(shm_context_t *context, unsigned count)
+{
+    uint64_t blocks = arena_find(context->leased, count);
+    if (!blocks) {
+        arena_reclaim(context);
+        blocks = arena_find(context->leased, count);
+    }
+    context->leased |= blocks;
+    return blocks;
 }
 
 /* Copies are fastest between addresses that are alike in their cache line, and far apart in their
@@ -154,7 +167,7 @@ void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t
 
     TUTTI_PREFETCH_WRITE(*team->params->next_write);
     if (last->seq != call->seq ||
-        (bytes > ARENA_PREFETCH_BYTES && (!idle || shm_gauge_needs_next(team, bytes))))
+        (bytes > ARENA_PREFETCH_BYTES && (!idle || shm_tuner_needs_next(team, bytes))))
         return;
     uint64_t next = arena_find(
         team->context->leased & ~team->calls[shm_next_slot(state)].lease.blocks, last->count);

@@ -2,8 +2,9 @@
  * empties whenever it is polled, so no message waits for another's receiver.
  *
  * A short message is one record in a cell. A longer one is offered, and flows in pieces once its
- * receiver has granted it. Records that have had to wait for room share a cell. Nobody touches
- * another process's buffers, so any message can be cancelled at once. */
+ * receiver has granted it. A piece lies in a window of the sender's arena, or in its cell if the
+ * arena is full. Records that have had to wait for room share a cell. Nobody touches another
+ * process's buffers, so any message can be cancelled at once. */
 #include "components/tl/shm/inbox.h"
 
 #include "utils/macros.h"
@@ -14,10 +15,15 @@
 
 #define INBOX_ROOM       (SHM_CELL_BYTES - sizeof(uint64_t))
 #define INBOX_DATA_BYTES (INBOX_ROOM - sizeof(inbox_record_t))
+/* A peer's windows that are under way, and their blocks. Both copies overlap, within L2. */
+#define INBOX_WINDOWS       4
+#define INBOX_WINDOW_BLOCKS 5
+#define INBOX_WINDOW_BYTES  ((size_t)INBOX_WINDOW_BLOCKS * SHM_BLOCK_BYTES)
+#define INBOX_LEAST_WINDOW  ((size_t)8 << 10)
 /* An offer's handle is its sender's ticket, with a bit that keeps it from being 0. */
 #define INBOX_OFFERED ((uintptr_t)1 << 32)
 
-typedef enum { INBOX_WHOLE, INBOX_OFFER, INBOX_GRANT, INBOX_PIECE } inbox_kind_t;
+typedef enum { INBOX_WHOLE, INBOX_OFFER, INBOX_GRANT, INBOX_PIECE, INBOX_WINDOW } inbox_kind_t;
 typedef enum { INBOX_FREE, INBOX_CLAIMED, INBOX_FULL, INBOX_VOID } inbox_phase_t;
 
 /* With the cell's state and 8 bytes of data, it fills one cache line. */
@@ -32,6 +38,11 @@ typedef struct __attribute__((may_alias)) {
     };
     char data[];
 } inbox_record_t;
+
+/* The data of an INBOX_WINDOW. */
+typedef struct {
+    uint32_t place, bytes;
+} inbox_piece_t;
 
 typedef struct {
     /* The lap (30 bits), the phase (2) and the claimer (32). A sender claims a cell with a
@@ -59,19 +70,26 @@ typedef TAILQ_HEAD(inbox_queue, inbox_transfer) inbox_queue_t;
 
 /* What waits to be sent to one peer. It is that peer's `state`. */
 typedef struct inbox_outbox {
-    LIST_ENTRY(inbox_outbox) entry; /* While it has something to send. */
+    LIST_ENTRY(inbox_outbox) entry; /* While it has something to send, or a window. */
     bool          listed;
     tutti_peer_t *peer;
     inbox_queue_t records, pieces; /* To send. Pieces go last, so short messages pass long ones. */
+    /* A queue of windows. One is free again once the cell that tells of it has left this state. */
+    struct {
+        uint64_t            blocks, full;
+        const inbox_cell_t *cell;
+    } windows[INBOX_WINDOWS];
+    unsigned    first_window, n_windows;
+    shm_tuner_t tuners[SHM_TUNERS];
 } inbox_outbox_t;
 
 struct shm_inbox {
-    inbox_ring_t *ring;
-    uint64_t      head;
-    size_t        taken; /* Bytes of the cell at `head`, if memory ran out within it. */
-    uint32_t      id, tickets;
-    ucc_context_h core;
-    void         *state; /* The TL's. */
+    inbox_ring_t  *ring;
+    uint64_t       head;
+    size_t         taken; /* Bytes of the cell at `head`, if memory ran out within it. */
+    uint32_t       id, tickets;
+    ucc_context_h  core;
+    shm_context_t *context;
     LIST_HEAD(, inbox_outbox) sending;
     inbox_queue_t waiting; /* For a grant, or for pieces. */
 };
@@ -170,6 +188,64 @@ static inbox_transfer_t *inbox_next(const inbox_outbox_t *outbox)
     return TAILQ_FIRST(TAILQ_EMPTY(&outbox->records) ? &outbox->pieces : &outbox->records);
 }
 
+static void inbox_free_windows(const shm_inbox_t *inbox, inbox_outbox_t *outbox, bool all)
+{
+    for (; outbox->n_windows; outbox->n_windows--, outbox->first_window++) {
+        const unsigned first = outbox->first_window % INBOX_WINDOWS;
+        if (!all &&
+            TUTTI_ACQUIRE(outbox->windows[first].cell->state) == outbox->windows[first].full)
+            break;
+        inbox->context->leased &= ~outbox->windows[first].blocks;
+    }
+}
+
+void shm_inbox_reclaim(const shm_inbox_t *inbox)
+{
+    inbox_outbox_t *outbox;
+    LIST_FOREACH (outbox, &inbox->sending, entry)
+        inbox_free_windows(inbox, outbox, false);
+}
+
+/* Sends the transfer's next piece through the window that has `blocks`, with a cell of its own. */
+static void inbox_write_window(const shm_inbox_t *inbox, inbox_outbox_t *outbox, uint64_t blocks,
+                               inbox_cell_t *cell, uint64_t full)
+{
+    inbox_transfer_t *transfer = inbox_next(outbox);
+    inbox_record_t   *record   = (inbox_record_t *)cell->records;
+    const size_t      step =
+        MIN(MAX(transfer->bytes / INBOX_WINDOWS, INBOX_LEAST_WINDOW), INBOX_WINDOW_BYTES);
+    const inbox_piece_t piece = {(uint32_t)__builtin_ctzll(blocks) * SHM_BLOCK_BYTES,
+                                 (uint32_t)MIN(transfer->bytes - transfer->done, step & -SHM_LINE)};
+    const unsigned      last  = (outbox->first_window + outbox->n_windows++) % INBOX_WINDOWS;
+
+    shm_put_tuned(inbox->context->host, outbox->tuners, inbox->context->arena + piece.place,
+                  (char *)inbox_message(transfer)->buffer + transfer->done, piece.bytes);
+    outbox->windows[last].blocks = blocks;
+    outbox->windows[last].cell   = cell;
+    outbox->windows[last].full   = full;
+    *record                      = (inbox_record_t){
+                             .kind = INBOX_WINDOW, .bytes = sizeof(piece), .target = transfer->peer_ticket};
+    memcpy(record->data, &piece, sizeof(piece));
+    transfer->done += piece.bytes;
+    if (transfer->done == transfer->bytes)
+        inbox_end(transfer, UCC_OK);
+}
+
+/* Fills a cell with as many records as fit. */
+static void inbox_write_records(shm_inbox_t *inbox, inbox_outbox_t *outbox, inbox_cell_t *cell)
+{
+    inbox_record_t   *record   = NULL;
+    inbox_transfer_t *transfer = inbox_next(outbox);
+    for (size_t at = 0;
+         transfer && at + inbox_record_bytes(inbox_data_bytes(transfer)) <= INBOX_ROOM;
+         transfer = inbox_next(outbox)) {
+        if (record)
+            record->more = true;
+        inbox_write(inbox, transfer, record = (inbox_record_t *)(cell->records + at));
+        at += inbox_record_bytes(record->bytes);
+    }
+}
+
 /* Fills up to a ring of the peer's cells, and returns whether there was room for any. */
 static bool inbox_flush(shm_inbox_t *inbox, inbox_outbox_t *outbox)
 {
@@ -178,22 +254,26 @@ static bool inbox_flush(shm_inbox_t *inbox, inbox_outbox_t *outbox)
     uint64_t      full;
     unsigned      cells = 0;
 
-    for (; cells < SHM_CELLS && inbox_next(outbox) && (cell = inbox_claim(inbox, ring, &full));
+    inbox_free_windows(inbox, outbox, false);
+    for (const inbox_transfer_t *transfer; cells < SHM_CELLS && (transfer = inbox_next(outbox));
          cells++) {
-        inbox_record_t *record = NULL;
-        size_t          at     = 0;
-        for (inbox_transfer_t *transfer;
-             (transfer = inbox_next(outbox)) &&
-             at + inbox_record_bytes(inbox_data_bytes(transfer)) <= INBOX_ROOM;
-             at += inbox_record_bytes(record->bytes)) {
-            if (record)
-                record->more = true;
-            inbox_write(inbox, transfer, record = (inbox_record_t *)(cell->records + at));
+        const bool bulky =
+            transfer->next == INBOX_PIECE && transfer->bytes - transfer->done >= SHM_TUNED_BYTES;
+        const uint64_t blocks = bulky && outbox->n_windows < INBOX_WINDOWS
+                                    ? shm_arena_take(inbox->context, INBOX_WINDOW_BLOCKS)
+                                    : 0;
+        if ((bulky && !blocks && outbox->n_windows) || !(cell = inbox_claim(inbox, ring, &full))) {
+            inbox->context->leased &= ~blocks;
+            break;
         }
+        if (blocks)
+            inbox_write_window(inbox, outbox, blocks, cell, full);
+        else
+            inbox_write_records(inbox, outbox, cell);
         TUTTI_RELEASE(cell->state, full);
         tutti_peer_wake(outbox->peer);
     }
-    const bool left = inbox_next(outbox);
+    const bool left = inbox_next(outbox) || outbox->n_windows;
     if (left && !outbox->listed)
         LIST_INSERT_HEAD(&inbox->sending, outbox, entry);
     else if (!left && outbox->listed)
@@ -278,6 +358,15 @@ static void inbox_resume(shm_inbox_t *inbox, const inbox_record_t *record)
         transfer->next        = INBOX_PIECE;
         transfer->peer_ticket = record->ticket;
         memcpy(&transfer->bytes, record->data, sizeof(transfer->bytes));
+    } else if (record->kind == INBOX_WINDOW) {
+        const tutti_message_t *message = inbox_message(transfer);
+        inbox_piece_t          piece;
+        memcpy(&piece, record->data, sizeof(piece));
+        inbox->context->host->copy((char *)message->buffer + transfer->done,
+                                   (char *)message->peer->shared + SHM_INBOX_BYTES + piece.place,
+                                   piece.bytes,
+                                   transfer->bytes >= SHM_UNCACHED_BYTES ? TUTTI_COPY_STREAM : 0);
+        transfer->done += piece.bytes;
     } else {
         memcpy((char *)inbox_message(transfer)->buffer + transfer->done, record->data,
                record->bytes);
@@ -301,7 +390,7 @@ static bool inbox_read(shm_inbox_t *inbox, const inbox_record_t *record)
         memcpy(&arrival.bytes, record->data, sizeof(arrival.bytes));
         arrival.offer = INBOX_OFFERED | record->ticket;
     }
-    return tutti_message_arrived(inbox->core, inbox->state, &arrival);
+    return tutti_message_arrived(inbox->core, inbox->context, &arrival);
 }
 
 static bool inbox_read_cell(shm_inbox_t *inbox, const inbox_cell_t *cell)
@@ -336,7 +425,10 @@ bool shm_inbox_progress(shm_inbox_t *inbox)
 
 bool shm_inbox_is_blocked(const shm_inbox_t *inbox)
 {
-    return !LIST_EMPTY(&inbox->sending);
+    const inbox_outbox_t *outbox = LIST_FIRST(&inbox->sending);
+    while (outbox && !inbox_next(outbox))
+        outbox = LIST_NEXT(outbox, entry);
+    return outbox;
 }
 
 /* ---- Ending early ---- */
@@ -373,23 +465,25 @@ void shm_inbox_release(shm_inbox_t *inbox, tutti_peer_t *peer)
         return;
     inbox_end_all(&outbox->records, peer);
     inbox_end_all(&outbox->pieces, peer);
+    /* A peer that lives may yet read them, so they are lost to the arena. */
+    inbox_free_windows(inbox, outbox, peer->lost);
     if (outbox->listed)
         LIST_REMOVE(outbox, entry);
     free(outbox);
     peer->state = NULL;
 }
 
-shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state)
+shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, shm_context_t *context)
 {
     _Static_assert(sizeof(inbox_ring_t) <= SHM_INBOX_BYTES, "the ring fits its room");
     _Static_assert(sizeof(inbox_transfer_t) <= sizeof(((tutti_message_t *)0)->scratch), "fits");
     shm_inbox_t *inbox = calloc(1, sizeof(*inbox));
     if (!inbox)
         return NULL;
-    inbox->ring  = params->shared;
-    inbox->id    = (uint32_t)params->id;
-    inbox->core  = params->context;
-    inbox->state = state;
+    inbox->ring    = params->shared;
+    inbox->id      = (uint32_t)params->id;
+    inbox->core    = params->context;
+    inbox->context = context;
     TAILQ_INIT(&inbox->waiting);
     return inbox;
 }

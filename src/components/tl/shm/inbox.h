@@ -2,7 +2,7 @@
 #ifndef TUTTI_TL_SHM_INBOX_H
 #define TUTTI_TL_SHM_INBOX_H
 
-#include <ucc/api/tutti_tl.h>
+#include "components/tl/shm/shm.h"
 
 #define SHM_CELLS      24
 #define SHM_CELL_BYTES 4096
@@ -11,8 +11,11 @@
 
 typedef struct shm_inbox shm_inbox_t;
 
-shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, void *state);
+shm_inbox_t *shm_inbox_create(const tutti_tl_params_t *params, shm_context_t *context);
 void         shm_inbox_destroy(shm_inbox_t *inbox);
+
+/* Gives the arena back the windows that peers have read. */
+void shm_inbox_reclaim(const shm_inbox_t *inbox);
 
 /* Whether a cell waits for room in a peer's ring. Nobody tells us when there is some. */
 bool shm_inbox_is_blocked(const shm_inbox_t *inbox);

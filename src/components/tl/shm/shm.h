@@ -31,9 +31,12 @@
  * slower at 1 MiB, and more gains nothing. */
 #define SHM_WINDOW_BYTES ((size_t)248 << 10)
 
-/* Writes from this size on are gauged (gauge.c), apart for each power of two. */
-#define SHM_GAUGED_BYTES 4096
-#define SHM_GAUGES       6
+/* Writes from this size on are tuned (tuner.c), apart for each power of two. */
+#define SHM_TUNED_BYTES 4096
+#define SHM_TUNERS      6
+
+/* Outputs from this size on are written past the cache: 20 to 30% faster at 32 MiB. */
+#define SHM_UNCACHED_BYTES ((size_t)8 << 20)
 
 /* A slot's `place`, where it is no offset in the arena. */
 #define SHM_IN_SLOT   UINT32_MAX
@@ -115,11 +118,11 @@ typedef struct shm_stream {
     shm_source_t *sources;                                    /* By rank. */
 } shm_stream_t;
 
-typedef struct shm_gauge {
+typedef struct shm_tuner {
     float    cost[2]; /* Seconds a byte, through the cache and past it. */
     uint32_t writes;  /* Since `streams` changed. */
     bool     streams;
-} shm_gauge_t;
+} shm_tuner_t;
 
 typedef struct shm_team shm_team_t;
 
@@ -154,7 +157,7 @@ struct shm_team {
 
     shm_call_t   calls[SHM_SLOTS];
     shm_stream_t streams[SHM_STREAM_SLOTS];
-    shm_gauge_t  gauges[SHM_GAUGES];
+    shm_tuner_t  tuners[SHM_TUNERS];
     LIST_ENTRY(shm_team) entry; /* While it holds a lease. */
 
     shm_tree_t        by_rank, by_topology;
@@ -255,17 +258,19 @@ static inline ucc_status_t shm_copy_out(const shm_team_t *team, void *to, ucc_me
     return shm_copy(team, to, type, from, UCC_MEMORY_TYPE_HOST, bytes);
 }
 
-ucc_status_t shm_put_gauged(shm_team_t *team, void *to, const void *from, size_t bytes);
+/* `tuners` has SHM_TUNERS entries. */
+ucc_status_t shm_put_tuned(const tutti_mc_t *host, shm_tuner_t *tuners, void *to, const void *from,
+                           size_t bytes);
 /* Whether the next write of this size is timed or bypasses the cache. A prefetch would spoil both.
  */
-bool shm_gauge_needs_next(const shm_team_t *team, size_t bytes);
+bool shm_tuner_needs_next(const shm_team_t *team, size_t bytes);
 
 /* Into a window, for peers to read. */
 static inline ucc_status_t shm_put(shm_team_t *team, void *to, const void *from,
                                    ucc_memory_type_t type, size_t bytes)
 {
-    return bytes >= SHM_GAUGED_BYTES && type == UCC_MEMORY_TYPE_HOST
-               ? shm_put_gauged(team, to, from, bytes)
+    return bytes >= SHM_TUNED_BYTES && type == UCC_MEMORY_TYPE_HOST
+               ? shm_put_tuned(team->context->host, team->tuners, to, from, bytes)
                : shm_copy_in(team, to, from, type, bytes);
 }
 
@@ -303,6 +308,8 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
 /* Leases up to `*bytes` of the arena until every rank has ended the call, and lowers `*bytes` to
  * what it got: 0 where other teams hold it all. Returns false if the team should wait instead. */
 bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, uint32_t *place);
+/* Takes `count` blocks in a row for another use than a lease, and returns their bits, or 0. */
+uint64_t shm_arena_take(shm_context_t *context, unsigned count);
 /* Once a call has sent all: takes back the lines of the first `bytes` that its like would write. */
 void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t bytes);
 /* Gives back the leases that nobody reads any more, or all. */

@@ -15,12 +15,8 @@
 #define STREAM_STEPS    4
 #define STREAM_MIN_STEP ((size_t)8 << 10)
 #define STREAM_MAX_STEP ((size_t)64 << 10)
-/* Outputs from this size on are written past the cache: 20 to 30% faster at 32 MiB. */
-#define STREAM_UNCACHED_BYTES ((size_t)8 << 20)
 /* A test returns after this many steps, so that other teams and the watch get their turn. */
 #define STREAM_TURN 64
-/* The same while other calls of the team run. */
-#define STREAM_SHARED_TURN 1
 
 static shm_stream_t *stream_of(const shm_call_t *state)
 {
@@ -319,12 +315,11 @@ static ucc_status_t stream_meet(shm_call_t *state, const tutti_call_t *call)
     return UCC_OK;
 }
 
-static ucc_status_t stream_run(shm_call_t *state, const tutti_call_t *call, bool *moved)
+static ucc_status_t stream_steps(shm_call_t *state, const tutti_call_t *call, unsigned steps,
+                                 bool *moved)
 {
-    shm_team_t   *team   = state->team;
     shm_stream_t *stream = stream_of(state);
-    for (unsigned turn = 0;
-         turn < (team->open & (team->open - 1) ? STREAM_SHARED_TURN : STREAM_TURN); turn++) {
+    for (unsigned turn = 0; turn < steps; turn++) {
         ucc_status_t status  = UCC_OK;
         bool         stepped = false;
 
@@ -358,6 +353,12 @@ static ucc_status_t stream_run(shm_call_t *state, const tutti_call_t *call, bool
             break;
     }
     return UCC_INPROGRESS;
+}
+
+static ucc_status_t stream_run(shm_call_t *state, const tutti_call_t *call, bool *moved)
+{
+    const uint32_t open = state->team->open;
+    return stream_steps(state, call, open & (open - 1) ? 1 : STREAM_TURN, moved);
 }
 
 /* Finds room for our rings, and says where in our slot. Returns false to be tried again. */
@@ -439,7 +440,8 @@ static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, boo
         return TUTTI_PASS;
     state->stage  = stream_run;
     state->cursor = stream->first_source;
-    return stream_run(state, call, moved);
+    /* The caller may have a small call to post, so only a call that fits the rings ends here. */
+    return stream_steps(state, call, call->bytes > SHM_WINDOW_BYTES ? 0 : STREAM_STEPS, moved);
 }
 
 ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool *moved)
@@ -491,7 +493,7 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
         stream->gather_bytes = stream->send_bytes;
     longest = two_phase ? stream->cut_bytes : MAX(longest, stream->send_bytes);
 
-    stream->uncached = on_host && output >= STREAM_UNCACHED_BYTES;
+    stream->uncached = on_host && output >= SHM_UNCACHED_BYTES;
     /* Where all ranks both send and receive, none waits for another, and fewer flags are faster. */
     const bool one_way = call->type & (SHM_FROM_ROOT | SHM_TO_ROOT);
     stream->step_bytes = stream_round_down(
