@@ -7,6 +7,7 @@
 #include "reduction.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 namespace tutti
@@ -36,15 +37,33 @@ public:
         options_->group_name = pg_uid_  = name;
         options_->global_ranks_in_group = job_ranks;
         try {
-            team_ = engine_.open_team(bootstrap_.oob());
+            team_ = std::make_shared<Team>(bootstrap_.oob());
         } catch (const c10::DistBackendError &) {
             std::rethrow_exception(bootstrap_.failure ? bootstrap_.failure
                                                       : std::current_exception());
         }
         init();
+        const std::lock_guard lock(teams_mutex);
+        std::erase_if(teams, [](const auto &team) { return team.expired(); });
+        teams.push_back(team_);
     }
 
-    ~Backend() override { close(); }
+    /* For Python's exit. Throws if a result that was given out has failed, unknown to anybody. */
+    static void finish_all()
+    {
+        Futures::stop();
+        const std::lock_guard lock(teams_mutex);
+        for (const auto &weak : teams)
+            if (const auto team = weak.lock();
+                team && !team->is_inherited() && team->await(INFINITY, {}))
+                team->check_health(false);
+    }
+
+    ~Backend() override
+    {
+        if (!team_->is_inherited())
+            team_->close();
+    }
 
     /* ---- The group ---- */
 
@@ -61,25 +80,22 @@ public:
 
     c10d::ErrorType getError() override
     {
-        const ucc_status_t status = health_->status;
+        const ucc_status_t status = team_->status;
         return status == UCC_OK              ? c10d::ErrorType::SUCCESS
                : status == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
                                              : c10d::ErrorType::COMM_ERROR;
     }
 
-    void abort() override
-    {
-        const std::lock_guard lock(closing_);
-        if (team_ && !engine_.is_inherited())
-            tutti_team_abort(team_, "its process group was aborted");
-    }
+    void abort() override { team_->abort("its process group was aborted"); }
 
+    /* Only collectives are waited for, since a send or receive may never be matched. */
     void shutdown() override
     {
-        if (team_ && !engine_.is_inherited())
-            engine_.drain_team(team_);
-        close();
-        health_->check(true);
+        if (team_->is_inherited())
+            return;
+        team_->await(INFINITY);
+        const auto closer = c10::make_scope_exit([&] { team_->close(); });
+        team_->check_health(false);
     }
 
     bool supportsSplitting() const override { return true; }
@@ -202,7 +218,12 @@ public:
     Handle broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override
     {
         return run(Type::BROADCAST, "tutti:broadcast", tensors, options, [&](Work &work) {
-            work.call(bcast(work, only(tensors), member(options.rootRank)));
+            const bool root = member(options.rootRank) == rank_;
+            if (root)
+                work.report(only(tensors));
+            work.call({.coll_type = UCC_COLL_TYPE_BCAST,
+                       .src  = {bytes(root ? work.read(tensors[0]) : work.write(only(tensors)))},
+                       .root = uint64_t(options.rootRank)});
         });
     }
 
@@ -344,16 +365,20 @@ public:
 
     Handle send(Tensors &tensors, int to, int tag) override
     {
-        return run(Type::SEND, "tutti:send", tensors, c10d::BroadcastOptions{},
-                   [&](Work &work) { add_message(work, only(tensors), rank_, member(to), tag); });
+        return run(Type::SEND, "tutti:send", tensors, c10d::BroadcastOptions{}, [&](Work &work) {
+            work.report(only(tensors));
+            work.message(tutti_send_init, bytes(work.read(tensors[0])), member(to), tag);
+        });
     }
 
     Handle recv(Tensors &tensors, int from, int tag) override
     {
-        return run(Type::RECV, "tutti:recv", tensors, c10d::BroadcastOptions{}, [&](Work &work) {
-            add_message(work, only(tensors), member(from), rank_, tag);
-            work.set_source(from);
-        });
+        return receive(tensors, member(from), tag);
+    }
+
+    Handle recvAnysource(Tensors &tensors, int tag) override
+    {
+        return receive(tensors, TUTTI_ANY_RANK, tag);
     }
 
 private:
@@ -464,38 +489,12 @@ private:
                    .dst       = {.info_v = to.info()}});
     }
 
-    ucc_coll_args_t bcast(Work &work, const at::Tensor &tensor, int root) const
+    /* A shorter message leaves the rest of the tensor as it is. */
+    Handle receive(Tensors &tensors, uint32_t from, int tag)
     {
-        if (root == rank_)
-            work.report(tensor);
-        return {.coll_type = UCC_COLL_TYPE_BCAST,
-                .src       = {bytes(root == rank_ ? work.read(tensor) : work.write(tensor))},
-                .root      = uint64_t(root)};
-    }
-
-    /* A bcast on the two. The set starts at the sender, so each direction has an order of its own.
-     */
-    void add_message(Work &work, const at::Tensor &tensor, int from, int to, int tag)
-    {
-        TORCH_CHECK_VALUE(from != to, "rank ", from, " cannot send to itself");
-        ucc_coll_args_t args = bcast(work, tensor, from);
-        args.mask            = UCC_COLL_ARGS_FIELD_TAG | UCC_COLL_ARGS_FIELD_ACTIVE_SET;
-        args.active_set      = {uint64_t(from), to - from, 2};
-        args.tag             = ucc_coll_id_t(tag);
-        if (tag < 0 || tag >= Bootstrap::LONG_TAG) {
-            const auto      sent = std::make_shared<int>(tag);
-            ucc_coll_args_t head = args;
-            head.src.info        = {sent.get(), sizeof(int), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
-            head.tag = args.tag = bootstrap_.shorten(tag, from, to);
-            work.then([=] {
-                if (*sent != tag)
-                    fail(c10::str("a receive for tag ", tag, " has met a message with tag ", *sent,
-                                  ", which was first used ", Bootstrap::LONG_TAG,
-                                  " long tags apart"));
-            });
-            work.call(head);
-        }
-        work.call(args);
+        return run(Type::RECV, "tutti:recv", tensors, c10d::BroadcastOptions{}, [&](Work &work) {
+            work.message(tutti_recv_init, bytes(work.write(only(tensors), {}, true)), from, tag);
+        });
     }
 
     /* All ranks' tensors, of `rows` rows each, in one. It blocks. */
@@ -517,16 +516,19 @@ private:
 
     c10::intrusive_ptr<Work> new_work(Type type, const char *title, const Tensors &profiled)
     {
-        if (!team_ || engine_.is_inherited())
-            fail(team_ ? "a forked child cannot use its parent's process group"
-                       : "the process group has been destroyed");
-        health_->check();
+        if (!team_->handle || team_->is_inherited())
+            fail(team_->handle ? "a forked child cannot use its parent's process group"
+                               : "the process group has been destroyed");
+        if (type != Type::SEND && type != Type::RECV)
+            (Futures::nested ? Futures::nested : team_->futures)->await_gpu_callbacks();
+        team_->check_health();
+        team_->reap();
         if (!works_) /* PyTorch describes a group only after it has made it. */
             check(tutti_team_set_name(
-                team_, (pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_).c_str(),
+                team_->handle,
+                (pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_).c_str(),
                 job_ranks_.data()));
-        return c10::make_intrusive<Work>(engine_, std::make_shared<Task>(team_, health_), ++works_,
-                                         rank_, type, title, profiled);
+        return c10::make_intrusive<Work>(team_, ++works_, rank_, type, title, profiled);
     }
 
     static Handle start(c10::intrusive_ptr<Work> work, bool async)
@@ -548,9 +550,9 @@ private:
                c10::function_ref<void(Work &)> add_calls)
     {
         c10::intrusive_ptr<Work> work = batch_ ? batch_ : new_work(type, title, profiled);
-        work->set_timeout(manner.timeout >= Duration::zero() ? std::optional(manner.timeout)
-                          : options_->timeout != kNoTimeout  ? std::optional(options_->timeout)
-                                                             : std::nullopt);
+        work->timeout                 = manner.timeout >= Duration::zero() ? seconds(manner.timeout)
+                                        : options_->timeout != kNoTimeout ? seconds(options_->timeout)
+                                                                          : INFINITY;
         {
             const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
             add_calls(*work);
@@ -559,23 +561,13 @@ private:
         return batch_ ? nullptr : start(std::move(work), manner.async);
     }
 
-    void close()
-    {
-        if (engine_.is_inherited())
-            return;
-        const std::lock_guard lock(closing_);
-        batch_.reset();
-        if (team_)
-            engine_.close_team(std::exchange(team_, nullptr));
-    }
+    static inline std::mutex                       teams_mutex;
+    static inline std::vector<std::weak_ptr<Team>> teams;
 
-    Engine                           &engine_ = Engine::get();
     const c10::intrusive_ptr<Options> options_;
     std::vector<uint32_t>             job_ranks_;
-    const std::shared_ptr<Health>     health_ = std::make_shared<Health>();
     Bootstrap                         bootstrap_;
-    std::mutex                        closing_; /* A watchdog's thread may abort at any time. */
-    ucc_team_h                        team_  = nullptr;
+    std::shared_ptr<Team>             team_;
     std::atomic<uint64_t>             works_ = 0;
     c10::intrusive_ptr<Work>          batch_;
 };

@@ -1,13 +1,12 @@
-/* What a group's ranks agree on through PyTorch's store: their addresses, and their long tags. */
+/* The allgather through PyTorch's store, by which a group's ranks exchange their addresses. */
 #ifndef TUTTI_TORCH_BOOTSTRAP_H
 #define TUTTI_TORCH_BOOTSTRAP_H
 
-#include "errors.h"
+#include "context.h"
 
 #include <c10/util/hash.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include <cstring>
 #include <random>
 #include <thread>
 
@@ -17,9 +16,6 @@ namespace tutti
 class Bootstrap
 {
 public:
-    /* Tags from here on, and negative ones, are long: they do not fit UCC's 16 bits as they are. */
-    static constexpr int LONG_TAG = 1 << 15;
-
     /* Returns once all ranks have come. A store outlives its groups, also across torchrun's
      * restarts, so it may hold an earlier group's keys under the same names. Each rank therefore
      * draws a name, and takes the prefix for all further keys only from an answer to that. */
@@ -51,23 +47,6 @@ public:
     {
         const auto done = [](void *) { return UCC_OK; };
         return {allgather, done, done, this, uint32_t(size_), uint32_t(rank_)};
-    }
-
-    /* Each direction of a pair numbers its long tags as they first appear. The numbers repeat after
-     * LONG_TAG others, so a message with such a tag carries it in full as well. */
-    ucc_coll_id_t shorten(int tag, int from, int to)
-    {
-        const std::string pair = c10::str(prefix_, from, '>', to), key = c10::str(pair, '/', tag);
-        const std::lock_guard lock(mutex_);
-        if (const auto known = short_tags_.find(key); known != short_tags_.end())
-            return known->second;
-        std::string number =
-            store_->check({key})
-                ? store_->get_to_str(key)
-                : store_->compareSet(key, "", std::to_string(store_->add(pair, 1)));
-        if (short_tags_.size() == LONG_TAG)
-            short_tags_.clear();
-        return short_tags_[key] = LONG_TAG + std::stoll(number) % LONG_TAG;
     }
 
 private:
@@ -124,13 +103,11 @@ private:
         }
     }
 
-    const c10::intrusive_ptr<c10d::Store>          store_;
-    const int                                      rank_, size_;
-    const std::chrono::milliseconds                timeout_;
-    std::string                                    prefix_;
-    unsigned                                       rounds_ = 0;
-    std::mutex                                     mutex_; /* Guards the next. */
-    std::unordered_map<std::string, ucc_coll_id_t> short_tags_;
+    const c10::intrusive_ptr<c10d::Store> store_;
+    const int                             rank_, size_;
+    const std::chrono::milliseconds       timeout_;
+    std::string                           prefix_;
+    unsigned                              rounds_ = 0;
 
 public:
     std::exception_ptr failure; /* Why the allgather has failed. */

@@ -9,7 +9,6 @@ PYBIND11_MODULE(_backend, module)
 {
     using tutti::Backend;
     using Options = Backend::GroupOptions;
-    const py::call_guard<py::gil_scoped_release> without_gil;
 
     py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
         .def("__deepcopy__", [](const Options &options, const py::dict & /* memo */) {
@@ -21,16 +20,13 @@ PYBIND11_MODULE(_backend, module)
         .def_property_readonly("options", &Backend::getBackendOptions)
         .def("perform_nocolor_split", [](const Backend &, const py::object & /* device */) {});
 
-    module.def(
-        "create",
-        [](const c10d::DistributedBackendOptions &group) {
-            return c10::make_intrusive<Backend>(
-                group.store, group.group_rank, group.group_size,
-                std::chrono::round<tutti::Duration>(std::chrono::duration<double>(group.timeout)),
-                group.group_id,
-                std::vector<uint64_t>(group.global_ranks_in_group.begin(),
-                                      group.global_ranks_in_group.end()));
-        },
-        without_gil);
-    module.def("stop_threads", tutti::Engine::stop_threads, without_gil);
+    module.def("create", [](const c10d::DistributedBackendOptions &group) {
+        const py::gil_scoped_release without_gil;
+        const auto                  &ranks = group.global_ranks_in_group;
+        return c10::make_intrusive<Backend>(
+            group.store, group.group_rank, group.group_size,
+            std::chrono::round<tutti::Duration>(std::chrono::duration<double>(group.timeout)),
+            group.group_id, std::vector<uint64_t>(ranks.begin(), ranks.end()));
+    });
+    module.def("finish", Backend::finish_all, py::call_guard<py::gil_scoped_release>());
 }

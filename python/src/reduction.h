@@ -3,7 +3,7 @@
 #ifndef TUTTI_TORCH_REDUCTION_H
 #define TUTTI_TORCH_REDUCTION_H
 
-#include "errors.h"
+#include "context.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/Types.hpp>

@@ -2,7 +2,7 @@
 #ifndef TUTTI_TORCH_STREAMS_H
 #define TUTTI_TORCH_STREAMS_H
 
-#include "errors.h"
+#include "context.h"
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -19,12 +19,6 @@ namespace tutti
 inline c10::Stream current_stream(c10::Device device)
 {
     return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-/* For work that must not queue behind the caller's later kernels. */
-inline c10::Stream side_stream(c10::Device device)
-{
-    return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true);
 }
 
 /* While it lives, the stream's CUDA context is current, which the default stream needs. */

@@ -3,12 +3,12 @@
  * On a GPU its calls follow a mark on the caller's stream. Whoever comes first once they are ready
  * settles the work on a stream: that waits for their end, makes the copies and records an event,
  * for which other streams wait. No stream ever waits for the host, since a kernel's first launch
- * waits for all streams, and keeps our threads from launching meanwhile. */
+ * waits for all streams, and keeps the library from launching meanwhile. */
 #ifndef TUTTI_TORCH_WORK_H
 #define TUTTI_TORCH_WORK_H
 
-#include "engine.h"
 #include "streams.h"
+#include "team.h"
 
 #include <ATen/ATen.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -19,16 +19,23 @@ namespace tutti
 
 using Tensors  = std::vector<at::Tensor>;
 using Duration = std::chrono::milliseconds;
+using Clock    = std::chrono::steady_clock;
 
-class Work final : public Owner
+inline double seconds(std::chrono::duration<double> time)
+{
+    return time.count();
+}
+
+class Work final : public Operation
 {
 public:
-    Work(Engine &engine, std::shared_ptr<Task> task, uint64_t number, int rank, c10d::OpType type,
+    Work(std::shared_ptr<Team> team, uint64_t number, int rank, c10d::OpType type,
          const char *title, const Tensors &profiled)
-        : Owner(rank, type, title, profiled), engine_(engine), task_(std::move(task)),
-          number_(number)
+        : Operation(rank, type, title, profiled), team_(std::move(team)), number_(number)
     {
     }
+
+    ~Work() override { team_->finalize(requests_); }
 
     /* ---- Putting it together ---- */
 
@@ -69,7 +76,7 @@ public:
     {
         admit(tensor);
         results_.push_back(tensor);
-        then([tensor, source] { tensor.copy_(source); });
+        copies_.emplace_back(tensor, source);
     }
 
     /* A result that the calls leave as it is. */
@@ -80,8 +87,6 @@ public:
     }
 
     const at::Tensor &hold(const at::Tensor &tensor) { return held_.emplace_back(tensor); }
-
-    void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
 
     void admit(const at::Tensor &tensor)
     {
@@ -98,19 +103,23 @@ public:
         device_ = device;
     }
 
-    void set_timeout(std::optional<Duration> timeout) { timeout_ = timeout; }
-
-    void set_source(int rank) { source_ = rank; }
-
     void call(ucc_coll_args_t args)
     {
         args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
-        args.flags |= UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
-        if (timeout_)
-            args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
-        args.timeout = std::chrono::duration<double>(timeout_.value_or(kNoTimeout)).count();
-        inputs_.clear();
-        engine_.add_call(*task_, args);
+        args.flags |= UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT |
+                      (std::isinf(timeout) ? 0 : UCC_COLL_ARGS_FLAG_TIMEOUT);
+        args.timeout = timeout;
+        has_barrier_ |= args.coll_type == UCC_COLL_TYPE_BARRIER;
+        add(ucc_collective_init, &args);
+    }
+
+    void message(decltype(tutti_send_init) init, const ucc_coll_buffer_info_t &bytes, uint32_t peer,
+                 int tag)
+    {
+        const tutti_transfer_args_t args = {bytes.buffer, bytes.count, bytes.mem_type, peer,
+                                            uint32_t(tag)};
+        is_message_                      = true;
+        add(init, &args);
     }
 
     /* The calls so far need all that the current stream holds now. */
@@ -118,87 +127,105 @@ public:
     {
         if (!is_on_gpu())
             return;
-        const c10::Stream  stream = current_stream(*device_);
-        const tutti_mark_t mark   = DriverStream(stream).mark();
-        for (Task::Call &call : task_->calls)
-            call.after = call.after.value_or(mark);
+        const c10::Stream stream = current_stream(*device_);
+        marks_.resize(requests_.size(), DriverStream(stream).mark());
         one_stream_ &= stream_.value_or(stream) == stream;
         stream_ = stream;
     }
 
     void start(bool async)
     {
-        engine_.start(task_, c10::intrusive_ptr<Work>::reclaim_copy(this), !async);
+        for (size_t i = 0; i < requests_.size(); i++)
+            check(i < marks_.size() ? tutti_collective_post_after(requests_[i], &marks_[i])
+                                    : ucc_collective_post(requests_[i]));
+        team_->keep({is_message_, number_}, c10::intrusive_ptr<Work>::reclaim_copy(this));
         if (!async)
             wait();
     }
 
+    double timeout =
+        INFINITY; /* In seconds. A collective counts it from its call, a message from its wait. */
+
     /* ---- c10d::Work ---- */
 
-    /* As with NCCL, only a wait with a timeout holds the host until the GPU is done. */
-    bool wait(Duration timeout = kNoTimeout) override
+    /* As with NCCL, only a wait with a limit holds the host until the GPU is done. */
+    bool wait(Duration limit = kNoTimeout) override
     {
-        const auto deadline =
-            timeout == kNoTimeout ? Clock::time_point::max() : Clock::now() + timeout;
-        if (!task_->ended && engine_.is_inherited())
+        if (team_->is_inherited() && !c10d::Work::isCompleted())
             fail("a forked child cannot wait for its parent's work");
-        if (!engine_.wait(*task_, timeout != kNoTimeout, deadline))
+        if (limit == kNoTimeout)
+            await_ready(INFINITY, Clock::now());
+        else if (!await(seconds(limit), true))
             fail(c10::str("the wait for ", c10d::opTypeToString(opType_), " has timed out after ",
-                          timeout.count(), " ms"));
+                          limit.count(), " ms"));
 
         const auto stream = is_on_gpu() ? std::optional(current_stream(*device_)) : std::nullopt;
-        settle_on(stream);
-        Owner::wait(kNoTimeout);
-        std::unique_lock lock(mutex_);
-        const auto       future = future_;
-        lock.unlock();
-        if (future) /* Another thread may be about to complete it. */
-            future->wait();
-        task_->health->check();
+        settle(stream);
         if (event_)
             event_->block(*stream);
         /* The allocator hands memory on in the order of the stream that it was taken on. */
-        if (!event_ || (one_stream_ && stream == stream_)) {
+        if (!event_ || (one_stream_ && stream == stream_))
             let_go();
-            engine_.disown(*task_);
-        } else if (task_->ended) { /* So no finisher will wait for the copies. */
-            conclude();
-        }
+        if (!Futures::nested && has_future_ &&
+            !Futures::exiting) /* Its thread may be about to complete it. */
+            getFuture()->wait();
+        c10d::Work::wait(kNoTimeout);
+        team_->check_health();
+        if (has_barrier_) /* That makes the copies of the calls that it has waited for. */
+            team_->reap();
         return true;
     }
 
     bool isCompleted() override
     {
-        if (!Owner::isCompleted())
+        if (!await(0, true))
             return false;
+        settle(side_stream());
         const c10::OptionalDeviceGuard guard(device_);
-        return !event_ || event_->query();
+        try {
+            if (event_ && !event_->query())
+                return false;
+        } catch (const c10::Error &) { /* The GPU has failed, which its next use will say. */
+        }
+        let_go(); /* The GPU is done with them, so the allocator may hand them to any stream. */
+        return true;
     }
 
     Tensors result() override
     {
-        TORCH_CHECK(Owner::isCompleted(), "a work has no result before it has completed");
+        TORCH_CHECK(c10d::Work::isCompleted() || isCompleted(),
+                    "a work has no result before it has completed");
         return results_;
     }
 
+    /* Messages match in no order, so each one's future is on its own. */
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override
     {
         std::unique_lock lock(mutex_);
-        if (future_)
+        if (has_future_.exchange(true))
             return future_;
         future_ = c10::make_intrusive<c10::ivalue::Future>(
             c10::ListType::ofTensors(),
             is_on_gpu() ? std::vector<at::Device>{*device_} : std::vector<at::Device>{});
-        const bool late = settled_;
+        const bool alone = completed_ || is_message_;
         lock.unlock();
-        if (late)
-            complete_future();
-        else if (is_on_gpu() && engine_.want(*task_))
-            settle();
+        const auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+        (alone             ? std::make_shared<Futures>()
+         : Futures::nested ? Futures::nested
+                           : team_->futures)
+            ->add(number_, {[self, since = Clock::now()](double most) {
+                                return self->await_ready(most, since);
+                            },
+                            [self] { self->complete_future(); }, is_on_gpu()});
         return future_;
     }
 
-    int sourceRank() const override { return source_ ? *source_ : Owner::sourceRank(); }
+    int sourceRank() const override
+    {
+        uint32_t rank;
+        check(tutti_recv_result(requests_.empty() ? nullptr : requests_.back(), &rank, nullptr));
+        return int(rank);
+    }
 
     uint64_t getSequencenumber() const override { return number_; }
 
@@ -232,101 +259,125 @@ private:
 
     bool is_on_gpu() const { return device_ && !device_->is_cpu(); }
 
-    std::optional<c10::Stream> aside() const
+    /* For work that must not queue behind the caller's later kernels. */
+    std::optional<c10::Stream> side_stream() const
     {
-        return is_on_gpu() ? std::optional(side_stream(*device_)) : std::nullopt;
+        if (!is_on_gpu())
+            return {};
+        return c10::impl::VirtualGuardImpl(device_->type()).getStreamFromGlobalPool(*device_, true);
+    }
+
+    void add(auto init, auto *args)
+    {
+        ucc_coll_req_h request;
+        inputs_.clear();
+        check(init(args, &request, team_->handle));
+        requests_.push_back(request);
+    }
+
+    /* As with Gloo, a barrier also waits for the collectives before it. */
+    bool await(double most, bool to_the_end) override
+    {
+        tutti_mark_t end;
+        for (ucc_coll_req_h request : requests_)
+            if ((to_the_end ? tutti_request_wait(request, most)
+                            : tutti_request_wait_end_mark(request, most, &end)) == UCC_INPROGRESS)
+                return false;
+        return !has_barrier_ || team_->await(most, {false, number_});
+    }
+
+    /* Cancels messages that somebody has waited for `since` too long ago. */
+    bool await_ready(double most, Clock::time_point since)
+    {
+        const double left = is_message_ ? timeout - seconds(Clock::now() - since) : INFINITY;
+        if (left < most && !await(std::max(left, 0.0), false))
+            for (ucc_coll_req_h request : requests_)
+                tutti_request_cancel(request,
+                                     c10::str("has timed out after ", timeout, " s").c_str());
+        return await(most, false);
     }
 
     void take_steps(std::optional<c10::Stream> stream)
     {
-        const tutti_mark_t end = engine_.promise(*task_);
-        if (!end.word && steps_.empty())
-            return;
         const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
         const c10::OptionalStreamGuard             guard(stream);
-        if (end.word)
-            DriverStream(*stream).wait(end);
-        for (const std::function<void()> &step : steps_)
-            step();
-        if (stream)
+        bool                                       promised = false;
+        for (ucc_coll_req_h request : requests_) {
+            tutti_mark_t end;
+            if (tutti_collective_end_mark(request, &end) != UCC_OK) {
+                team_->status = ucc_collective_test(request);
+                fail(tutti_request_error(request));
+            }
+            if (end.word) {
+                check(tutti_request_detach(request));
+                promised = true;
+                DriverStream(*stream).wait(end);
+            }
+        }
+        for (const auto &[tensor, source] : copies_)
+            tensor.copy_(source);
+        if (stream && (promised || !copies_.empty()))
             event_.emplace(stream->device_type()).record(*stream);
+    }
+
+    /* For a work that is ready. */
+    void settle(std::optional<c10::Stream> stream)
+    {
+        const std::lock_guard lock(settling_);
+        try {
+            if (!c10d::Work::isCompleted()) {
+                take_steps(stream);
+                finish();
+            }
+        } catch (...) {
+            finish(std::current_exception());
+        }
     }
 
     void complete_future() noexcept
     {
         try {
-            if (failure_)
-                std::rethrow_exception(failure_);
-            const c10::OptionalStreamGuard guard(aside());
+            const c10::OptionalStreamGuard guard(side_stream());
+            settle(guard.current_stream());
+            c10d::Work::wait(kNoTimeout);
             if (event_)
                 event_->block(*guard.current_stream());
+            else
+                let_go();
             future_->markCompleted(c10::IValue(results_));
         } catch (...) {
             future_->setErrorIfNeeded(std::current_exception());
         }
     }
 
-    void settle_on(std::optional<c10::Stream> stream) noexcept
-    {
-        if (claimed_.exchange(true))
-            return;
-        try {
-            take_steps(stream);
-        } catch (...) {
-            failure_ = std::current_exception();
-        }
-        std::unique_lock lock(mutex_);
-        const bool       awaited = future_.defined();
-        settled_                 = true;
-        lock.unlock();
-        finish(failure_);
-        if (awaited)
-            complete_future();
-    }
-
+    /* The caller has a reference to this work. A tensor's end may take the GIL, so none is locked.
+     */
     void let_go()
     {
         std::unique_lock lock(mutex_);
-        const auto       steps = std::exchange(steps_, {});
-        const auto       held  = std::exchange(held_, {});
+        const auto       copies = std::exchange(copies_, {});
+        const auto       held   = std::exchange(held_, {});
         lock.unlock();
+        team_->keep({is_message_, number_}, nullptr);
     }
 
-    void settle() noexcept override { settle_on(aside()); }
+    const std::shared_ptr<Team>         team_;
+    const uint64_t                      number_;
+    c10::SmallVector<ucc_coll_req_h, 2> requests_;
+    c10::SmallVector<tutti_mark_t, 2>   marks_;  /* That the first requests follow. */
+    c10::SmallVector<Extent, 2>         inputs_; /* Of the call that is being put together. */
+    std::optional<at::Device>           device_;
+    std::optional<c10::Stream>          stream_;
+    bool    one_stream_ = true, has_barrier_ = false, is_message_ = false;
+    Tensors results_;
 
-    void conclude() noexcept override
-    {
-        try {
-            settle();
-            std::unique_lock lock(mutex_);
-            cv_.wait(lock, [&] { return completed_; });
-            lock.unlock();
-            if (event_)
-                event_->synchronize();
-        } catch (const c10::Error &) { /* The GPU has failed, which its next use will say. */
-        }
-        let_go(); /* The GPU is done with them, so the allocator may hand them to any stream. */
-    }
-
-    Engine                     &engine_;
-    const std::shared_ptr<Task> task_;
-    const uint64_t              number_;
-    std::optional<Duration>     timeout_;
-    c10::SmallVector<Extent, 2> inputs_; /* Of the call that is being put together. */
-    std::optional<at::Device>   device_;
-    std::optional<c10::Stream>  stream_;
-    bool                        one_stream_ = true;
-    std::optional<int>          source_;
-    Tensors                     results_;
-
-    std::atomic<bool>         claimed_ = false; /* By who settles it, and sets the next two. */
-    std::exception_ptr        failure_;
+    std::mutex                settling_; /* Whoever settles the work sets the next. */
     std::optional<c10::Event> event_;
 
-    bool                                    settled_ = false; /* The rest is under mutex_. */
+    std::atomic<bool>                       has_future_ = false; /* The rest is under mutex_. */
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     c10::SmallVector<at::Tensor, 2>         held_;
-    std::vector<std::function<void()>>      steps_;
+    std::vector<std::pair<at::Tensor, at::Tensor>> copies_; /* To the first, from the second. */
 };
 
 } // namespace tutti

@@ -3,6 +3,8 @@
 import atexit
 import functools
 import importlib
+import os
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,8 +31,18 @@ def _load() -> ModuleType:
             f"{running}: build it again, with pip's --no-build-isolation and --no-cache-dir"
         )
     backend = importlib.import_module("._backend", __name__)
-    atexit.register(backend.stop_threads)
+    atexit.register(_finish, backend)
     return backend
+
+
+def _finish(backend: ModuleType) -> None:
+    """A program that has gone on without a call's result must not end as a success."""
+    try:
+        backend.finish()
+    except RuntimeError as error:
+        sys.stdout.flush()
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _create(group: Any, _options: Any) -> Any:

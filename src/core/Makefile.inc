@@ -5,6 +5,8 @@ libucc_sources += \
 	src/core/coll/args.c \
 	src/core/coll/args.h \
 	src/core/coll/coll.c \
+	src/core/coll/detach.c \
+	src/core/coll/detach.h \
 	src/core/coll/ee.c \
 	src/core/coll/ee.h \
 	src/core/coll/hierarchy.c \
@@ -43,6 +45,7 @@ libucc_sources += \
 	src/core/config/variables.h \
 	src/core/context.c \
 	src/core/context.h \
+	src/core/exit.c \
 	src/core/fault/abort.c \
 	src/core/fault/abort.h \
 	src/core/fault/awaited.c \

@@ -212,7 +212,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
     return UCC_OK;
 }
 
-static void context_free(ucc_context_h context)
+void tutti_context_close(ucc_context_h context)
 {
     tutti_context_stop_thread(context);
     tutti_teams_end(context);
@@ -255,6 +255,12 @@ static void context_free(ucc_context_h context)
     pthread_mutex_destroy(&context->lock);
     free(context->endpoints);
     free(context->address);
+    context->forked = true; /* Every entry leaves such a context alone. */
+}
+
+static void context_free(ucc_context_h context)
+{
+    tutti_context_close(context);
     free(context);
 }
 
@@ -361,6 +367,19 @@ ucc_status_t ucc_context_destroy(ucc_context_h context)
     if (!context->forked)
         context_free(context);
     return UCC_OK;
+}
+
+ucc_context_h tutti_contexts_take_exiting(void)
+{
+    ucc_context_h context;
+    contexts_acquire();
+    LIST_FOREACH (context, &contexts, entry) {
+        if (__atomic_exchange_n(&context->closes_at_exit, false, __ATOMIC_ACQUIRE) &&
+            !context->forked)
+            break;
+    }
+    contexts_release();
+    return context;
 }
 
 void tutti_contexts_end(ucc_lib_h lib)

@@ -77,6 +77,7 @@ struct ucc_context {
     ucc_context_type_t           type;
     ucc_coll_sync_type_t         sync_type;
     LIST_ENTRY(ucc_context) entry;
+    bool closes_at_exit;
     bool forked; /* We are a child's copy, and must leave the parent's state alone. */
 
     uint64_t           id;
@@ -158,6 +159,11 @@ tutti_transport_t *tutti_context_path(tutti_transport_t *service, const tutti_pr
 
 /* Polls the transports in `mask`, and returns whether anything moved. */
 bool tutti_context_poll(ucc_context_h context, uint32_t mask);
+
+/* The next context that tutti_context_close_at_exit has named, or NULL. */
+ucc_context_h tutti_contexts_take_exiting(void);
+/* Ends a context, but leaves its handle for a later ucc_context_destroy. */
+void tutti_context_close(ucc_context_h context);
 
 /* Stops the progress thread, if there is one. */
 void tutti_context_stop_thread(ucc_context_h context);

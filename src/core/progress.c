@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 /* Empty polls before a waiter with a core of its own yields: about 100 us. */
 #define PROGRESS_PATIENCE 2048
@@ -227,26 +228,36 @@ static double progress_spin(ucc_context_h context, double *idle_since)
     return now - *idle_since;
 }
 
-static bool progress_is_open(const tutti_request_t *request)
+/* A request's end, its end mark if `end` is set, or else the end of a team's detached requests. */
+typedef struct progress_goal {
+    ucc_team_h       team;
+    tutti_request_t *request;
+    tutti_mark_t    *end;
+} progress_goal_t;
+
+static bool progress_is_open(const progress_goal_t *goal)
 {
-    return TUTTI_ACQUIRE(request->user.status) == UCC_INPROGRESS;
+    if (goal->end)
+        return tutti_collective_end_mark(&goal->request->user, goal->end) == UCC_INPROGRESS;
+    return goal->request ? TUTTI_ACQUIRE(goal->request->user.status) == UCC_INPROGRESS
+                         : TUTTI_ACQUIRE(goal->team->detached.open);
 }
 
 /* Where another thread has the doorbell, that one polls for us. Returns whether something moved. */
-static bool progress_await(ucc_context_h context, tutti_request_t *request, double waited,
+static bool progress_await(ucc_context_h context, const progress_goal_t *goal, double waited,
                            double most)
 {
     tutti_doorbell_t *doorbell = &context->doorbell;
     bool              moved    = false;
 
     tutti_context_lock(context);
-    if (tutti_request_is_transfer(request))
-        request->transfer->awaited = true;
+    if (goal->request && tutti_request_is_transfer(goal->request))
+        goal->request->transfer->awaited = true;
     doorbell->waiters++;
-    if (progress_is_open(request) && !doorbell->taken) {
+    if (progress_is_open(goal) && !doorbell->taken) {
         doorbell->ends = context->ends;
         moved          = progress_sleep(context, waited, most);
-    } else if (progress_is_open(request)) {
+    } else if (progress_is_open(goal)) {
         tutti_doorbell_ring_own(context); /* It may not know of our call yet. */
         tutti_doorbell_await_news(context, fmin(most, PROGRESS_LONGEST_SLEEP));
     }
@@ -268,28 +279,81 @@ static void progress_count_waiter(ucc_context_h context, bool comes)
     tutti_context_unlock(context);
 }
 
+static void progress_wait(const progress_goal_t *goal, double seconds)
+{
+    ucc_context_h context = goal->team->context;
+    if (!progress_is_open(goal) || context->forked)
+        return;
+    const double end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
+    double       idle_since = 0;
+
+    progress_count_waiter(context, true);
+    for (double left = seconds; left >= 0 && progress_is_open(goal);) {
+        const double waited = progress_spin(context, &idle_since);
+        left                = isinf(end) ? INFINITY : end - tutti_now();
+        if (waited > PROGRESS_SPIN_SECONDS && left > 0 &&
+            progress_await(context, goal, waited, left))
+            idle_since = 0;
+    }
+    progress_count_waiter(context, false);
+}
+
+static ucc_status_t progress_misuse(const char *caller)
+{
+    return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: it takes no NULL, and a time of 0 or more",
+                      caller);
+}
+
 ucc_status_t tutti_request_wait(ucc_coll_req_h handle, double seconds)
 {
     tutti_request_t *request = (tutti_request_t *)handle;
     if (!request || !(seconds >= 0))
-        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: it takes a request and a time of 0 or more",
-                          __func__);
-    if (!progress_is_open(request) || request->team->context->forked)
-        return TUTTI_ACQUIRE(request->user.status);
-    ucc_context_h context    = request->team->context;
-    const double  end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
-    double        idle_since = 0;
-
-    progress_count_waiter(context, true);
-    for (double left = seconds; left >= 0 && progress_is_open(request);) {
-        const double waited = progress_spin(context, &idle_since);
-        left                = isinf(end) ? INFINITY : end - tutti_now();
-        if (waited > PROGRESS_SPIN_SECONDS && left > 0 &&
-            progress_await(context, request, waited, left))
-            idle_since = 0;
-    }
-    progress_count_waiter(context, false);
+        return progress_misuse(__func__);
+    progress_wait(&(progress_goal_t){request->team, request, NULL}, seconds);
     return TUTTI_ACQUIRE(request->user.status);
+}
+
+ucc_status_t tutti_request_wait_end_mark(ucc_coll_req_h handle, double seconds, tutti_mark_t *mark)
+{
+    tutti_request_t *request = (tutti_request_t *)handle;
+    if (!request || !mark || !(seconds >= 0))
+        return progress_misuse(__func__);
+    progress_wait(&(progress_goal_t){request->team, request, mark}, seconds);
+    return tutti_collective_end_mark(handle, mark);
+}
+
+/* Only ucc_team_create_test polls a client's allgather, so nothing would wake us. */
+static ucc_status_t progress_wait_for_creation(ucc_team_h team, double seconds)
+{
+    const double start = tutti_now();
+    for (;;) {
+        const ucc_status_t status = ucc_team_create_test(team);
+        const double       waited = tutti_now() - start;
+        if (status != UCC_INPROGRESS || waited >= seconds)
+            return status;
+        if (waited > PROGRESS_LONGEST_NAP)
+            usleep((useconds_t)(1e6 * fmin(waited / 16, PROGRESS_LONGEST_NAP)));
+    }
+}
+
+ucc_status_t tutti_team_wait(ucc_team_h team, double seconds)
+{
+    if (!team || !(seconds >= 0))
+        return progress_misuse(__func__);
+    if (team->context && !TUTTI_ACQUIRE(team->detached.team_made)) {
+        const ucc_status_t status = progress_wait_for_creation(team, seconds);
+        if (status != UCC_OK)
+            return status;
+        TUTTI_RELEASE(team->detached.team_made, true);
+    }
+    if (team->context)
+        progress_wait(&(progress_goal_t){.team = team}, seconds);
+    if (TUTTI_ACQUIRE(team->detached.open))
+        return UCC_INPROGRESS;
+    const ucc_status_t status = TUTTI_ACQUIRE(team->detached.status);
+    if (status != UCC_OK)
+        tutti_error_restore(team->detached.error);
+    return status;
 }
 
 /* ---- The progress thread ---- */

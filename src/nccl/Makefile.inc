@@ -7,16 +7,15 @@ nccl_sources = \
 	src/nccl/bootstrap/root.c src/nccl/bootstrap/root.h \
 	src/nccl/calls.c \
 	src/nccl/comm.c src/nccl/comm.h \
+	src/nccl/context.c src/nccl/context.h \
 	src/nccl/create.c \
 	src/nccl/device.c src/nccl/device.h \
 	src/nccl/error.c src/nccl/error.h \
-	src/nccl/extra.c \
-	src/nccl/group.c \
+	src/nccl/group.c src/nccl/group.h \
 	src/nccl/interface.h \
-	src/nccl/local.c src/nccl/local.h \
 	src/nccl/manage.c \
-	src/nccl/task.c \
-	src/nccl/worker.c \
+	src/nccl/refused.c \
+	src/nccl/setup.c src/nccl/setup.h \
 	src/utils/text.c
 nccl_libs = src/nccl/aliases.ld $(LIBUCC) $(NCCL_LIBS) -ldl -lm
 # An RPATH finds no other libucc than ours.

@@ -1,20 +1,27 @@
 /* Checks the arguments of collectives and messages, and turns them into ops. */
-#include "nccl/comm.h"
+#include "nccl/group.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#define CALL_COPY_TAG 1 /* The program's own messages have 0. */
+
 static const struct {
     ucc_datatype_t datatype;
     size_t         bytes;
-    bool           only_moves;
 } call_types[ncclNumTypes] = {
-    [ncclInt8] = {UCC_DT_INT8, 1, false},       [ncclUint8] = {UCC_DT_UINT8, 1, false},
-    [ncclInt32] = {UCC_DT_INT32, 4, false},     [ncclUint32] = {UCC_DT_UINT32, 4, false},
-    [ncclInt64] = {UCC_DT_INT64, 8, false},     [ncclUint64] = {UCC_DT_UINT64, 8, false},
-    [ncclFloat16] = {UCC_DT_FLOAT16, 2, false}, [ncclFloat32] = {UCC_DT_FLOAT32, 4, false},
-    [ncclFloat64] = {UCC_DT_FLOAT64, 8, false}, [ncclBfloat16] = {UCC_DT_BFLOAT16, 2, false},
-    [ncclFloat8e4m3] = {UCC_DT_UINT8, 1, true}, [ncclFloat8e5m2] = {UCC_DT_UINT8, 1, true},
+    [ncclInt8]       = {UCC_DT_INT8, 1},
+    [ncclUint8]      = {UCC_DT_UINT8, 1},
+    [ncclInt32]      = {UCC_DT_INT32, 4},
+    [ncclUint32]     = {UCC_DT_UINT32, 4},
+    [ncclInt64]      = {UCC_DT_INT64, 8},
+    [ncclUint64]     = {UCC_DT_UINT64, 8},
+    [ncclFloat16]    = {UCC_DT_FLOAT16, 2},
+    [ncclFloat32]    = {UCC_DT_FLOAT32, 4},
+    [ncclFloat64]    = {UCC_DT_FLOAT64, 8},
+    [ncclBfloat16]   = {UCC_DT_BFLOAT16, 2},
+    [ncclFloat8e4m3] = {TUTTI_DT_FLOAT8_E4M3, 1},
+    [ncclFloat8e5m2] = {TUTTI_DT_FLOAT8_E5M2, 1},
 };
 
 static const ucc_reduction_op_t call_operations[ncclNumOps] = {
@@ -42,13 +49,10 @@ typedef struct call {
     int             root; /* Or the peer. */
 } call_t;
 
-static ucc_status_t call_check_type(const char *name, ncclDataType_t type, bool reduces)
+static ucc_status_t call_check_type(const char *name, ncclDataType_t type)
 {
     if ((unsigned)type >= ncclNumTypes)
         return tutti_fail(ERROR_ARGUMENT, "%s: %d is no datatype", name, (int)type);
-    if (reduces && call_types[type].only_moves)
-        return tutti_fail(ERROR_ARGUMENT, "%s: Tutti moves 8-bit floats, but cannot reduce them",
-                          name);
     return UCC_OK;
 }
 
@@ -71,7 +75,7 @@ static ucc_status_t call_read_operation(const comm_t *comm, const call_t *call, 
     const scalar_t *scalar = call_find_scalar(comm, call->name, call->operation);
     if (!scalar)
         return ERROR_ARGUMENT;
-    if (scalar->datatype != call_types[call->type].datatype)
+    if (scalar->type != call->type)
         return tutti_fail(ERROR_ARGUMENT, "%s: the operation was made for another datatype",
                           call->name);
     op->args.op = UCC_OP_SUM;
@@ -83,7 +87,7 @@ static ucc_status_t call_read(const comm_t *comm, const call_t *call, op_t *op)
 {
     const unsigned traits  = call->traits;
     const bool     is_root = (uint32_t)call->root == comm->rank;
-    ucc_status_t   status  = call_check_type(call->name, call->type, traits & CALL_REDUCES);
+    ucc_status_t   status  = call_check_type(call->name, call->type);
     if (status != UCC_OK)
         return status;
     if ((uint32_t)call->root >= comm->size)
@@ -104,16 +108,21 @@ static ucc_status_t call_read(const comm_t *comm, const call_t *call, op_t *op)
         call->dst, call->count * (traits & CALL_DST_FOR_ALL ? comm->size : 1),
         call_types[call->type].datatype, UCC_MEMORY_TYPE_UNKNOWN};
     op->src_bytes = args->src.info.count * call_types[call->type].bytes;
-    if (call->kind != OP_COLLECTIVE) {
-        op->peer = (uint32_t)call->root;
-        return UCC_OK;
-    }
-    args->root = (uint64_t)call->root;
-    if (call->collective == UCC_COLL_TYPE_BCAST && is_root) /* UCC's has one buffer. */
-        op->copy_to = call->dst;
-    else if (call->collective == UCC_COLL_TYPE_BCAST)
+    args->root    = (uint64_t)call->root;
+    if (call->collective == UCC_COLL_TYPE_BCAST && !is_root) /* UCC's has one buffer. */
         args->src.info.buffer = call->dst;
     return traits & CALL_REDUCES ? call_read_operation(comm, call, op) : UCC_OK;
+}
+
+/* A broadcast's root gets its own copy by a message to itself. */
+static ncclResult_t call_add_copy(comm_t *comm, op_t op, void *dst)
+{
+    op.kind                   = OP_SEND;
+    op.tag                    = CALL_COPY_TAG;
+    const ncclResult_t result = group_add(comm, &op, NULL);
+    op.kind                   = OP_RECV;
+    op.args.src.info.buffer   = dst;
+    return result == ncclSuccess ? group_add(comm, &op, NULL) : result;
 }
 
 /* A call without elements needs no partner, and is dropped. */
@@ -125,84 +134,72 @@ static ncclResult_t call_make(comm_t *comm, void *stream, const call_t *call)
     if (result == ncclSuccess)
         result = error_result(call_read(comm, call, &op));
     if (result == ncclSuccess && call->count)
-        result = group_add(comm, &op);
+        result = group_add(comm, &op, NULL);
+    if (result == ncclSuccess && call->count && call->collective == UCC_COLL_TYPE_BCAST &&
+        op.args.src.info.buffer != call->dst)
+        result = call_add_copy(comm, op, call->dst);
     return group_end(result);
 }
 
-#define CALL_COLLECTIVE(collective, traits, operation, root)                                   \
-    call_make(comm, stream,                                                                    \
-              &(call_t){__func__, OP_COLLECTIVE, UCC_COLL_TYPE_##collective, traits, src, dst, \
-                        count, type, operation, root})
-
-#define CALL_MESSAGE(kind, buffer)                                                           \
-    call_make(comm, stream,                                                                  \
-              &(call_t){__func__, kind, UCC_COLL_TYPE_BCAST, 0, buffer, buffer, count, type, \
-                        ncclSum, peer})
-
-ncclResult_t ncclAllReduce(void *src, void *dst, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                           ncclComm_t comm, void *stream)
+/* Of a call's config, only the event has an effect that a program can depend on. */
+static ncclResult_t call_configured(comm_t *comm, void *stream, const ncclCallConfig_t *config,
+                                    const call_t *call)
 {
-    return CALL_COLLECTIVE(ALLREDUCE, CALL_REDUCES, op, 0);
+    const bool wants_event = config && config->size >= sizeof(*config) && config->launched_event;
+    return wants_event ? group_refuse("launchCompletionEvent") : call_make(comm, stream, call);
 }
 
-ncclResult_t ncclReduce(void *src, void *dst, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                        int root, ncclComm_t comm, void *stream)
-{
-    return CALL_COLLECTIVE(REDUCE, CALL_REDUCES | CALL_DST_AT_ROOT, op, root);
-}
+/* Defines a collective and its ...Config form. The last arguments are its own parameters. */
+#define CALL_DEFINE(name, collective, traits, operation, root, ...)                              \
+    NCCL_DEFINE(name, void *src, void *dst, size_t count, ncclDataType_t type, __VA_ARGS__,      \
+                void *stream)                                                                    \
+    {                                                                                            \
+        return call_make(comm, stream,                                                           \
+                         CALL_OF(OP_COLLECTIVE, collective, traits, src, dst, operation, root)); \
+    }                                                                                            \
+    NCCL_DEFINE(name##Config, void *src, void *dst, size_t count, ncclDataType_t type,           \
+                __VA_ARGS__, void *stream, const ncclCallConfig_t *config)                       \
+    {                                                                                            \
+        return call_configured(                                                                  \
+            comm, stream, config,                                                                \
+            CALL_OF(OP_COLLECTIVE, collective, traits, src, dst, operation, root));              \
+    }
+#define CALL_OF(kind, collective, traits, src, dst, operation, root)                               \
+    &(call_t)                                                                                      \
+    {                                                                                              \
+        __func__, kind, UCC_COLL_TYPE_##collective, traits, src, dst, count, type, operation, root \
+    }
 
-ncclResult_t ncclReduceScatter(void *src, void *dst, size_t count, ncclDataType_t type,
-                               ncclRedOp_t op, ncclComm_t comm, void *stream)
-{
-    return CALL_COLLECTIVE(REDUCE_SCATTER, CALL_REDUCES | CALL_SRC_FOR_ALL, op, 0);
-}
+CALL_DEFINE(ncclAllReduce, ALLREDUCE, CALL_REDUCES, op, 0, ncclRedOp_t op, ncclComm_t comm)
+CALL_DEFINE(ncclReduce, REDUCE, CALL_REDUCES | CALL_DST_AT_ROOT, op, root, ncclRedOp_t op, int root,
+            ncclComm_t comm)
+CALL_DEFINE(ncclReduceScatter, REDUCE_SCATTER, CALL_REDUCES | CALL_SRC_FOR_ALL, op, 0,
+            ncclRedOp_t op, ncclComm_t comm)
+CALL_DEFINE(ncclBroadcast, BCAST, CALL_SRC_AT_ROOT, ncclSum, root, int root, ncclComm_t comm)
+CALL_DEFINE(ncclAllGather, ALLGATHER, CALL_DST_FOR_ALL, ncclSum, 0, ncclComm_t comm)
+CALL_DEFINE(ncclAlltoAll, ALLTOALL, CALL_SRC_FOR_ALL | CALL_DST_FOR_ALL, ncclSum, 0,
+            ncclComm_t comm)
+CALL_DEFINE(ncclGather, GATHER, CALL_DST_FOR_ALL | CALL_DST_AT_ROOT, ncclSum, root, int root,
+            ncclComm_t comm)
+CALL_DEFINE(ncclScatter, SCATTER, CALL_SRC_FOR_ALL | CALL_SRC_AT_ROOT, ncclSum, root, int root,
+            ncclComm_t comm)
 
-ncclResult_t ncclBroadcast(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                           ncclComm_t comm, void *stream)
-{
-    return CALL_COLLECTIVE(BCAST, CALL_SRC_AT_ROOT, ncclSum, root);
-}
-
-ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                       void *stream)
+NCCL_DEFINE(ncclBcast, void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+            void *stream)
 {
     return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
-ncclResult_t ncclAllGather(void *src, void *dst, size_t count, ncclDataType_t type, ncclComm_t comm,
-                           void *stream)
+NCCL_DEFINE(ncclSend, void *src, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+            void *stream)
 {
-    return CALL_COLLECTIVE(ALLGATHER, CALL_DST_FOR_ALL, ncclSum, 0);
+    return call_make(comm, stream, CALL_OF(OP_SEND, BCAST, 0, src, src, ncclSum, peer));
 }
 
-ncclResult_t ncclAlltoAll(void *src, void *dst, size_t count, ncclDataType_t type, ncclComm_t comm,
-                          void *stream)
+NCCL_DEFINE(ncclRecv, void *dst, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+            void *stream)
 {
-    return CALL_COLLECTIVE(ALLTOALL, CALL_SRC_FOR_ALL | CALL_DST_FOR_ALL, ncclSum, 0);
-}
-
-ncclResult_t ncclGather(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                        ncclComm_t comm, void *stream)
-{
-    return CALL_COLLECTIVE(GATHER, CALL_DST_FOR_ALL | CALL_DST_AT_ROOT, ncclSum, root);
-}
-
-ncclResult_t ncclScatter(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                         ncclComm_t comm, void *stream)
-{
-    return CALL_COLLECTIVE(SCATTER, CALL_SRC_FOR_ALL | CALL_SRC_AT_ROOT, ncclSum, root);
-}
-
-ncclResult_t ncclSend(void *src, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      void *stream)
-{
-    return CALL_MESSAGE(OP_SEND, src);
-}
-
-ncclResult_t ncclRecv(void *dst, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      void *stream)
-{
-    return CALL_MESSAGE(OP_RECV, dst);
+    return call_make(comm, stream, CALL_OF(OP_RECV, BCAST, 0, dst, dst, ncclSum, peer));
 }
 
 static scalar_t *call_spare_scalar(comm_t *comm)
@@ -221,9 +218,11 @@ static scalar_t *call_spare_scalar(comm_t *comm)
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm)
 {
-    if (!op || !scalar || !comm)
+    if (!op || !scalar)
         return error_result(error_null(__func__));
-    const ucc_status_t status = call_check_type(__func__, type, true);
+    if (comm_check_handle(comm, __func__) != ncclSuccess)
+        return ncclInvalidArgument;
+    const ucc_status_t status = call_check_type(__func__, type);
     if (status != UCC_OK)
         return error_result(status);
     if ((unsigned)residence > ncclScalarHostImmediate)
@@ -232,7 +231,7 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclD
     scalar_t *made = call_spare_scalar(comm);
     if (!made)
         return error_result(error_no_memory("an operation"));
-    *made = (scalar_t){.bytes = call_types[type].bytes, .datatype = call_types[type].datatype};
+    *made = (scalar_t){.bytes = call_types[type].bytes, .type = type};
     if (residence == ncclScalarDevice)
         made->address = scalar;
     else
@@ -243,8 +242,8 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclD
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
 {
-    if (!comm)
-        return error_result(error_null(__func__));
+    if (comm_check_handle(comm, __func__) != ncclSuccess)
+        return ncclInvalidArgument;
     scalar_t *scalar = call_find_scalar(comm, __func__, op);
     if (!scalar)
         return error_result(ERROR_ARGUMENT);

@@ -1,5 +1,5 @@
-/* The calls that make communicators. Each queues a task that joins the new one's ranks. */
-#include "nccl/comm.h"
+/* The calls that make communicators. Each adds the new one's set-up to the thread's group. */
+#include "nccl/group.h"
 
 #include "utils/hash.h"
 
@@ -31,8 +31,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     return error_result(status);
 }
 
-/* Leaves `*blocking` as it is where the config does not say. */
-static ucc_status_t create_read_config(const ncclConfig_t *config, bool *blocking)
+/* Leaves what the config does not set as it is. */
+static ucc_status_t create_configure(comm_t *comm, const ncclConfig_t *config)
 {
     if (!config)
         return UCC_OK;
@@ -42,21 +42,25 @@ static ucc_status_t create_read_config(const ncclConfig_t *config, bool *blockin
         return tutti_fail(ERROR_ARGUMENT, "a config's blocking is 0 or 1, not %d",
                           config->blocking);
     if (config->blocking >= 0)
-        *blocking = config->blocking;
+        comm->blocking = config->blocking;
+    if (config->size >= sizeof(*config) && config->name)
+        snprintf(comm->name, sizeof(comm->name), "%s", config->name);
     return UCC_OK;
 }
 
 /* Ends the group that the caller has opened. Within the program's own group, or without blocking,
  * the program gets the communicator before it is known whether it can be made. */
-static ncclResult_t create_join(comm_t *comm, ncclResult_t result, const char *name,
-                                ncclComm_t *made)
+static ncclResult_t create_finish(const setup_args_t *setup, ncclResult_t result, ncclComm_t *made)
 {
+    comm_t *comm = setup->comm;
+    if (result == ncclSuccess && setup->parent)
+        result = group_add(setup->parent, NULL, comm ? NULL : setup);
     if (result == ncclSuccess && comm)
-        result = group_add(comm, &(op_t){.kind = OP_JOIN, .name = name});
+        result = group_add(comm, NULL, setup);
     const bool added = result == ncclSuccess;
     result           = group_end(result);
     if (comm && result != ncclSuccess && (!added || comm->blocking) && result != ncclInProgress) {
-        ncclCommAbort(comm);
+        comm_close(comm, true);
         comm = NULL;
     }
     if (made)
@@ -67,25 +71,20 @@ static ncclResult_t create_join(comm_t *comm, ncclResult_t result, const char *n
 static ucc_status_t create_first(const unique_id_t *id, uint32_t rank, uint32_t size, int ordinal,
                                  const ncclConfig_t *config, comm_t **made)
 {
-    bool         blocking = true;
     device_t     device;
-    worker_t    *worker;
+    context_t   *context;
     ucc_status_t status;
 
-    if ((status = create_read_config(config, &blocking)) != UCC_OK ||
-        (status = device_find(ordinal, &device)) != UCC_OK ||
-        (status = worker_create(id, &worker)) != UCC_OK)
+    if ((status = device_find(ordinal, &device)) != UCC_OK ||
+        (status = context_open(id, &context)) != UCC_OK)
         return status;
-    comm_t *comm = *made = comm_create(worker, device, blocking);
-    worker_drop(worker);
+    comm_t *comm = *made = comm_create(context, device, size);
     if (!comm)
-        return UCC_ERR_NO_RESOURCE;
-    if (!(comm->endpoints = calloc(size, sizeof(*comm->endpoints))))
-        return error_no_memory("a communicator's ranks");
+        return UCC_ERR_NO_MEMORY;
     comm->rank = rank;
     for (; comm->size < size; comm->size++)
         comm->endpoints[comm->size] = comm->size;
-    return UCC_OK;
+    return create_configure(comm, config);
 }
 
 static ncclResult_t create_from_id(ncclComm_t *made, int size, int rank, const unique_id_t *id,
@@ -101,7 +100,7 @@ static ncclResult_t create_from_id(ncclComm_t *made, int size, int rank, const u
                                                    config, &comm)) != UCC_OK)
         client_decline(id, (uint32_t)rank, (uint32_t)size);
     ncclGroupStart();
-    return create_join(comm, error_result(status), name, made);
+    return create_finish(&(setup_args_t){.caller = name, .comm = comm}, error_result(status), made);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
@@ -149,54 +148,76 @@ ncclResult_t ncclCommInitAll(ncclComm_t *made, int size, const int *devices)
             create_from_id(&made[ranks], size, ranks, &id, devices ? devices[ranks] : ranks, NULL);
     result = group_end(result);
     for (int rank = 0; rank < ranks && result != ncclSuccess; rank++) {
-        ncclCommAbort(made[rank]);
+        if (made[rank])
+            comm_close(made[rank], true);
         made[rank] = NULL;
     }
     return result;
 }
 
-/* Teams of the same members are told apart by `id`. */
-static ncclResult_t create_child(const comm_t *parent, const ncclConfig_t *config, uint64_t id,
-                                 comm_t **made)
+static ucc_status_t create_child(comm_t *parent, const ncclConfig_t *config, comm_t **made)
 {
-    bool               blocking = parent->blocking;
-    const ucc_status_t status   = create_read_config(config, &blocking);
-    if (status != UCC_OK)
-        return error_result(status);
-    if (!(*made = comm_create(parent->worker, parent->device, blocking)))
-        return error_result(UCC_ERR_NO_RESOURCE);
-    (*made)->id = tutti_hash(parent->id, id);
-    return ncclSuccess;
+    atomic_fetch_add(&parent->context->users, 1);
+    if (!(*made = comm_create(parent->context, parent->device, parent->size)))
+        return UCC_ERR_NO_MEMORY;
+    (*made)->blocking = parent->blocking;
+    return create_configure(*made, config);
+}
+
+/* The id tells apart teams of the same members, which ranks may make in any order. */
+static void create_identify(comm_t *child, const comm_t *parent, uint64_t family, const char *kind,
+                            size_t number)
+{
+    child->id = tutti_hash(tutti_hash(parent->id, family), number);
+    if (!*child->name)
+        snprintf(child->name, sizeof(child->name), "%.60s%s%s %zu", parent->name,
+                 *parent->name ? ", " : "", kind, number);
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *made,
                            const ncclConfig_t *config)
 {
-    if (!comm || !made)
-        return error_result(error_null(__func__));
-    op_t         op     = {.kind = OP_SPLIT, .name = __func__, .ballot = {color, key, 0}};
-    ncclResult_t result = comm_check(comm, __func__);
+    setup_args_t setup  = {.caller = __func__, .parent = comm, .color = color, .key = key};
+    ncclResult_t result = made ? comm_check(comm, __func__) : error_result(error_null(__func__));
 
     ncclGroupStart();
     if (result == ncclSuccess && color < NCCL_SPLIT_NOCOLOR)
         result = error_result(tutti_fail(ERROR_ARGUMENT, "%s: %d is no color", __func__, color));
     if (result == ncclSuccess && color != NCCL_SPLIT_NOCOLOR)
-        result = create_child(comm, config, comm->splits + 1, &op.child);
-    if (result == ncclSuccess && (result = group_add(comm, &op)) == ncclSuccess)
+        result = error_result(create_child(comm, config, &setup.comm));
+    if (result == ncclSuccess)
         comm->splits++;
-    return create_join(op.child, result, __func__, made);
+    if (result == ncclSuccess && setup.comm)
+        create_identify(setup.comm, comm, 0, "split", comm->splits);
+    return create_finish(&setup, result, made);
 }
 
-static ucc_status_t create_survivors(const comm_t *parent, const int *excluded, int n_excluded,
+/* A rank that is left out makes no call, so all count only the shrinks to the same members. */
+static ucc_status_t create_count_shrink(comm_t *parent, comm_t *child)
+{
+    uint64_t *shrinks = reallocarray(parent->shrinks, parent->n_shrinks + 1, sizeof(*shrinks));
+    uint64_t  members = 1;
+    size_t    number  = 0;
+    if (!shrinks)
+        return error_no_memory("a communicator");
+    for (uint32_t rank = 0; rank < child->size; rank++)
+        members = tutti_hash(members, child->endpoints[rank]);
+    parent->shrinks              = shrinks;
+    shrinks[parent->n_shrinks++] = members;
+    for (size_t i = 0; i < parent->n_shrinks; i++)
+        number += shrinks[i] == members;
+    create_identify(child, parent, members, "shrink", number);
+    return UCC_OK;
+}
+
+static ucc_status_t create_survivors(comm_t *parent, const int *excluded, int n_excluded,
                                      comm_t *child)
 {
-    static const char name[]    = "ncclCommShrink";
-    uint32_t         *endpoints = child->endpoints = calloc(parent->size, sizeof(*endpoints));
-    if (!endpoints)
-        return error_no_memory("a communicator's ranks");
+    uint32_t *endpoints = child->endpoints;
     for (int i = 0; i < n_excluded; i++) {
         if ((uint32_t)excluded[i] >= parent->size || (uint32_t)excluded[i] == parent->rank)
-            return tutti_fail(ERROR_ARGUMENT, "%s: rank %u of %u cannot leave out rank %d", name,
+            return tutti_fail(ERROR_ARGUMENT,
+                              "ncclCommShrink: rank %u of %u cannot leave out rank %d",
                               parent->rank, parent->size, excluded[i]);
         endpoints[excluded[i]] = true;
     }
@@ -206,24 +227,26 @@ static ucc_status_t create_survivors(const comm_t *parent, const int *excluded, 
         if (!endpoints[rank]) /* The list overwrites only marks that have been read. */
             endpoints[child->size++] = parent->endpoints[rank];
     }
-    return UCC_OK;
+    return create_count_shrink(parent, child);
 }
 
 /* It sends nothing on the parent, so that may have failed or lost the ranks that are left out. */
 ncclResult_t ncclCommShrink(ncclComm_t comm, const int *excluded, int n_excluded, ncclComm_t *made,
                             const ncclConfig_t *config, int flags)
 {
-    if (!comm || !made || (n_excluded > 0 && !excluded))
+    if (!made || (n_excluded > 0 && !excluded))
         return error_result(error_null(__func__));
-    comm_t      *child  = NULL;
-    ncclResult_t result = comm->ready ? ncclSuccess : comm_check(comm, __func__);
+    setup_args_t setup  = {.caller = __func__};
+    ncclResult_t result = comm_check_handle(comm, __func__);
 
     ncclGroupStart();
+    if (result == ncclSuccess && !comm->ready)
+        result = comm_check(comm, __func__);
     if (result == ncclSuccess)
-        result = create_child(comm, config, 0, &child);
-    if (child)
-        result = error_result(create_survivors(comm, excluded, n_excluded, child));
+        result = error_result(create_child(comm, config, &setup.comm));
+    if (result == ncclSuccess && setup.comm)
+        result = error_result(create_survivors(comm, excluded, n_excluded, setup.comm));
     if (result == ncclSuccess && (flags & NCCL_SHRINK_ABORT))
         result = ncclCommRevoke(comm, 0);
-    return create_join(child, result, __func__, made);
+    return create_finish(&setup, result, made);
 }

@@ -4,6 +4,8 @@
 #include "components/mc/cuda/driver.h"
 #include "nccl/error.h"
 
+#include <ucc/api/tutti_mc.h>
+
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -67,6 +69,21 @@ ucc_status_t device_follow(const device_t *device, void *stream, const tutti_mar
         device_leave();
     }
     return status;
+}
+
+ucc_status_t device_read(const device_t *device, void *stream, void *dst, const void *src,
+                         size_t bytes)
+{
+    ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
+    if (device->context && status == UCC_OK) {
+        status = CUDA_CALL(cuStreamSynchronize, stream);
+        device_leave();
+    }
+    return status == UCC_OK
+               ? tutti_mem_copy(dst, UCC_MEMORY_TYPE_HOST, src,
+                                device->context ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST,
+                                bytes)
+               : status;
 }
 
 /* Plain device memory is the kind that peers map fastest. */

@@ -1,25 +1,29 @@
-/* Gathers a thread's calls into one task for each communicator, and hands those to the workers. */
-#include "nccl/comm.h"
+/* Gathers a thread's calls, and runs them together when its group ends. */
+#include "nccl/group.h"
 
+#include "utils/elements.h"
+
+#include <math.h>
 #include <stdlib.h>
 
-typedef struct group_part {
-    comm_t  *comm;
-    task_t  *task;
-    uint64_t number; /* Of the task, once it is queued. */
-    void    *stream; /* Of its first op. */
-} group_part_t;
+typedef struct group_call {
+    comm_t        *comm;
+    op_t           op;    /* Its `name` is NULL if there is none, */
+    setup_args_t   setup; /* and so is this one's `caller`. */
+    tutti_mark_t   after;
+    bool           entered;
+    ucc_coll_req_h request;
+} group_call_t;
 
 static _Thread_local struct {
     unsigned      depth;
     ncclResult_t  spoiled; /* By a call that was refused. */
-    group_part_t *parts;
-    size_t        n_parts;
+    group_call_t *calls;
+    size_t        n_calls;
 } group;
 
-#define GROUP_EACH_PART(part) \
-    for (group_part_t *part = group.parts; part && part < group.parts + group.n_parts; part++)
-#define GROUP_EACH_OP(op, task) for (op_t *op = (task)->ops; op < (task)->ops + (task)->n_ops; op++)
+#define GROUP_EACH(call) \
+    for (group_call_t *call = group.calls; call && call < group.calls + group.n_calls; call++)
 
 ncclResult_t ncclGroupStart(void)
 {
@@ -27,137 +31,146 @@ ncclResult_t ncclGroupStart(void)
     return ncclSuccess;
 }
 
-static task_t *group_task(comm_t *comm)
+ncclResult_t group_add(comm_t *comm, const op_t *op, const setup_args_t *setup)
 {
-    GROUP_EACH_PART (part) {
-        if (part->comm == comm)
-            return part->task;
-    }
-    group_part_t *parts = reallocarray(group.parts, group.n_parts + 1, sizeof(*parts));
-    if (parts)
-        group.parts = parts;
-    task_t *task = parts ? calloc(1, sizeof(*task)) : NULL;
-    if (task) {
-        task->comm             = comm_share(comm);
-        parts[group.n_parts++] = (group_part_t){.comm = comm_share(comm), .task = task};
-    }
-    return task;
-}
-
-static bool group_make_room(task_t *task)
-{
-    if (task->n_ops < task->room)
-        return true;
-    op_t *ops = reallocarray(task->ops, 2 * task->room + 1, sizeof(*ops));
-    if (ops) {
-        task->ops  = ops;
-        task->room = 2 * task->room + 1;
-    }
-    return ops;
-}
-
-static bool group_op_has_stream(const op_t *op)
-{
-    return op->kind <= OP_COPY;
-}
-
-ncclResult_t group_add(comm_t *comm, const op_t *op)
-{
-    task_t *task = group_task(comm);
-    if (!task || !group_make_room(task))
+    group_call_t *calls = reallocarray(group.calls, group.n_calls + 1, sizeof(*calls));
+    if (!calls)
         return error_result(error_no_memory("a group's calls"));
-    task->ops[task->n_ops++] = *op;
-    task->one_stream         = (task->n_ops == 1 || task->one_stream) && comm->blocking &&
-                       group_op_has_stream(op) && op->stream == task->ops[0].stream;
-    if (op->child)
-        comm_share(op->child);
+    group.calls            = calls;
+    calls[group.n_calls++] = (group_call_t){.comm  = comm_share(comm),
+                                            .op    = op ? *op : (op_t){0},
+                                            .setup = setup ? *setup : (setup_args_t){0}};
     return ncclSuccess;
 }
 
-/* Turns each send to the rank itself, and the receive that it meets, into copies. */
-static ucc_status_t group_match_own_messages(task_t *task)
+static bool group_names_itself(const group_call_t *call)
 {
-    const op_t *end = task->ops + task->n_ops;
-    GROUP_EACH_OP (op, task) {
-        if ((op->kind != OP_SEND && op->kind != OP_RECV) || op->peer != task->comm->rank)
-            continue;
-        op_t *other = op;
-        while (other < end && (other->kind != (op->kind == OP_SEND ? OP_RECV : OP_SEND) ||
-                               other->peer != op->peer))
-            other++;
-        if (other == end || other->src_bytes != op->src_bytes)
-            return tutti_fail(
-                ERROR_USAGE,
-                "%s: rank %u names itself, and its group has no %s of %zu bytes for that", op->name,
-                op->peer, op->kind == OP_SEND ? "ncclRecv" : "ncclSend", op->src_bytes);
-        /* The later one copies, since both streams have got there by then. */
-        void *from                  = (op->kind == OP_SEND ? op : other)->args.src.info.buffer;
-        other->copy_to              = (op->kind == OP_SEND ? other : op)->args.src.info.buffer;
-        other->args.src.info.buffer = from;
-        op->copy_to                 = op->args.src.info.buffer;
-        op->kind = other->kind = OP_COPY;
+    return call->op.kind != OP_COLLECTIVE && call->op.args.root == call->comm->rank;
+}
+
+/* No later call could match a message of a rank to itself, since this one waits for it. */
+static ucc_status_t group_check_own_message(const group_call_t *call)
+{
+    const op_t *op      = &call->op;
+    long        surplus = 0;
+    GROUP_EACH(other)
+    {
+        if (other->comm == call->comm && group_names_itself(other) &&
+            other->op.src_bytes == op->src_bytes)
+            surplus += other->op.kind == op->kind ? 1 : -1;
     }
-    return UCC_OK;
+    if (surplus <= 0)
+        return UCC_OK;
+    return tutti_fail(
+        ERROR_USAGE, "%s: rank %u names itself, and its group has no %s of %zu bytes for that",
+        op->name, call->comm->rank, op->kind == OP_SEND ? "ncclRecv" : "ncclSend", op->src_bytes);
 }
 
 static ucc_status_t group_prepare(void)
 {
-    ucc_status_t status;
-    GROUP_EACH_PART (part) {
-        if ((status = group_match_own_messages(part->task)) != UCC_OK)
+    const group_call_t *marked = NULL;
+    ucc_status_t        status;
+    GROUP_EACH(call)
+    {
+        if (group_names_itself(call) && (status = group_check_own_message(call)) != UCC_OK)
             return status;
-    }
-    GROUP_EACH_PART (part) {
-        GROUP_EACH_OP (op, part->task) {
-            const device_t *device = &part->comm->device;
-            if (part->task->one_stream && op > part->task->ops)
-                op->after = op[-1].after;
-            else if (group_op_has_stream(op) && device->context &&
-                     (status = device_mark(device, op->stream, &op->after)) != UCC_OK)
-                return status;
-        }
+        if (!call->op.name || !call->comm->device.context)
+            continue;
+        if (marked && marked->comm == call->comm && marked->op.stream == call->op.stream)
+            call->after = marked->after;
+        else if ((status = device_mark(&call->comm->device, call->op.stream, &call->after)) !=
+                 UCC_OK)
+            return status;
+        marked = call;
     }
     return UCC_OK;
 }
 
-/* Nothing has run, so only a communicator that the group was to make is lost. */
-static void group_discard(void)
+/* The library takes a factor from the host, and one of a narrow float as a float. */
+static ucc_status_t group_premultiply(const group_call_t *call, scalar_t *scalar)
 {
-    GROUP_EACH_PART (part) {
-        if (!part->comm->ready)
-            comm_fail(part->comm, ERROR_USAGE, "the group that was to make it had a bad call");
-        task_free(part->task);
-    }
+    static float (*const widen[ncclNumTypes])(const char *) = {[ncclFloat16]    = load_f16,
+                                                               [ncclBfloat16]   = load_bf16,
+                                                               [ncclFloat8e4m3] = load_e4m3,
+                                                               [ncclFloat8e5m2] = load_e5m2};
+    const ucc_status_t status                               = scalar->address
+                                                                  ? device_read(&call->comm->device, call->op.stream,
+                                                                                &scalar->value, scalar->address, scalar->bytes)
+                                                                  : UCC_OK;
+    const float wide = widen[scalar->type] ? widen[scalar->type]((const char *)&scalar->value) : 0;
+    return status == UCC_OK
+               ? tutti_collective_premultiply(
+                     call->request, widen[scalar->type] ? (const void *)&wide : &scalar->value)
+               : status;
 }
 
-static void group_await(const group_part_t *part)
+static ucc_status_t group_post(group_call_t *call)
 {
-    const tutti_mark_t end = comm_await(part->comm, part->number);
-    const ucc_status_t status =
-        end.word ? device_follow(&part->comm->device, part->stream, &end) : UCC_OK;
-    if (status != UCC_OK)
-        comm_fail(part->comm, status, tutti_last_error());
+    op_t                       *op      = &call->op;
+    const tutti_transfer_args_t message = {.buffer   = op->args.src.info.buffer,
+                                           .bytes    = op->src_bytes,
+                                           .mem_type = UCC_MEMORY_TYPE_UNKNOWN,
+                                           .rank     = (uint32_t)op->args.root,
+                                           .tag      = op->tag,
+                                           .exact    = true};
+    ucc_team_h                  team    = call->comm->team;
+    ucc_status_t status = op->kind == OP_SEND ? tutti_send_init(&message, &call->request, team)
+                          : op->kind == OP_RECV
+                              ? tutti_recv_init(&message, &call->request, team)
+                              : ucc_collective_init(&op->args, &call->request, team);
+    if (status == UCC_OK && op->scalar.bytes)
+        status = group_premultiply(call, &op->scalar);
+    if (status == UCC_OK)
+        status = tutti_collective_post_after(call->request, &call->after);
+    return status == UCC_OK ? tutti_request_detach(call->request) : status;
 }
 
-/* No task is awaited until all are queued, since one thread may drive several ranks. */
-static ncclResult_t group_launch(void)
+/* As in NCCL, each stream that the group has on a communicator waits for all its ops there. */
+static ucc_status_t group_wait(const group_call_t *call)
 {
-    const ucc_status_t status = group_prepare();
-    ncclResult_t       result = error_result(status);
-    if (status == ERROR_USAGE) {
-        group_discard();
-        return result;
+    tutti_mark_t end;
+    const op_t  *last   = NULL;
+    ucc_status_t status = tutti_request_wait_end_mark(call->request, INFINITY, &end);
+    if (status != UCC_OK) /* The first failure ends the others, and says why. */
+        return tutti_team_wait(call->comm->team, INFINITY);
+    if (!end.word)
+        return UCC_OK;
+    GROUP_EACH(other)
+    {
+        if (status == UCC_OK && other->comm == call->comm && other->op.name &&
+            (!last || last->stream != other->op.stream))
+            status = device_follow(&call->comm->device, (last = &other->op)->stream, &end);
     }
-    GROUP_EACH_PART (part) {
-        if (status != UCC_OK) /* Other ranks may have been luckier, and must not wait for us. */
-            comm_fail(part->comm, status, ncclGetLastError(NULL));
-        part->stream = part->task->n_ops ? part->task->ops[0].stream : NULL;
-        part->number = comm_queue(part->comm, part->task);
+    return status;
+}
+
+/* Nothing is awaited until all is posted, since one thread may drive several ranks. */
+static ncclResult_t group_run(void)
+{
+    ncclResult_t result = ncclSuccess;
+    ucc_status_t status;
+    GROUP_EACH(call)
+    {
+        if (call->setup.caller)
+            setup_start(&call->setup);
+        else if ((call->entered = call->op.name && comm_enter(call->comm)) &&
+                 (status = group_post(call)) != UCC_OK)
+            comm_fail(call->comm, status, call->op.name, tutti_last_error());
     }
-    GROUP_EACH_PART (part) {
-        if (part->comm->blocking)
-            group_await(part);
-        const ncclResult_t state = comm_state(part->comm);
+    GROUP_EACH(call)
+    {
+        if (call->request && call->comm->blocking && (status = group_wait(call)) != UCC_OK)
+            comm_fail(call->comm, status, call->op.name, tutti_last_error());
+        if (call->request)
+            ucc_collective_finalize(call->request);
+        if (call->entered)
+            comm_leave(call->comm);
+    }
+    GROUP_EACH(call)
+    {
+        if (!call->op.name && call->comm->blocking)
+            comm_drain(call->comm);
+        const ncclResult_t state = comm_state(call->comm);
         if (result == ncclSuccess || (result == ncclInProgress && state != ncclSuccess))
             result = state;
     }
@@ -170,34 +183,41 @@ ncclResult_t group_end(ncclResult_t result)
         group.spoiled = result;
     if (--group.depth)
         return result;
-    if ((result = group.spoiled) == ncclSuccess)
-        result = group_launch();
-    else
-        group_discard();
-    GROUP_EACH_PART (part)
-        comm_drop(part->comm);
-    free(group.parts);
-    group.parts   = NULL;
-    group.n_parts = 0;
+    const ucc_status_t status = group.spoiled == ncclSuccess ? group_prepare() : ERROR_USAGE;
+    result                    = group.spoiled != ncclSuccess ? group.spoiled
+                                : status != UCC_OK           ? error_result(status)
+                                                             : group_run();
+    GROUP_EACH(call)
+    {
+        /* A bad call loses only a communicator that the group was to make. After any other error,
+         * ranks that were luckier must not wait for us. */
+        if (status != UCC_OK && (status != ERROR_USAGE || !call->comm->ready))
+            comm_fail(call->comm, status, "its group could not start", ncclGetLastError(NULL));
+        comm_drop(call->comm);
+    }
+    free(group.calls);
+    group.calls   = NULL;
+    group.n_calls = 0;
     group.spoiled = ncclSuccess;
     return result;
 }
 
-static ncclResult_t group_refuse_end(const char *caller)
+ncclResult_t group_refuse(const char *what)
 {
-    return error_result(tutti_fail(ERROR_USAGE, "%s: no group is open in this thread", caller));
+    ncclGroupStart();
+    return group_end(error_result(tutti_fail(ERROR_USAGE, "Tutti does not have %s", what)));
 }
 
 ncclResult_t ncclGroupEnd(void)
 {
-    return group.depth ? group_end(ncclSuccess) : group_refuse_end(__func__);
+    return group.depth ? group_end(ncclSuccess)
+                       : error_result(tutti_fail(ERROR_USAGE, "%s: no group is open in this thread",
+                                                 __func__));
 }
 
 ncclResult_t ncclGroupSimulateEnd(void *estimate)
 {
     (void)estimate;
-    if (!group.depth)
-        return group_refuse_end(__func__);
-    return group_end(error_result(
-        tutti_fail(ERROR_USAGE, "%s: Tutti does not estimate a group's time", __func__)));
+    const ncclResult_t result = group_refuse(__func__);
+    return group.depth ? group_end(result) : result;
 }

@@ -17,12 +17,20 @@ typedef struct {
     char bytes[NCCL_UNIQUE_ID_SIZE];
 } ncclUniqueId;
 
-/* How every version's struct starts. The fields after these tune NCCL's kernels and networks. */
+/* `size` says how many fields a program's version has. Those that we skip tune NCCL itself. */
 typedef struct {
-    size_t   size;
-    unsigned magic, version;
-    int      blocking; /* Negative where it is not set. */
+    size_t      size;
+    unsigned    magic, version;
+    int         blocking; /* Negative where it is not set. */
+    int         tuning[7];
+    const char *name;
 } ncclConfig_t;
+
+typedef struct {
+    size_t size;
+    char   tuning[56];
+    void  *launched_event;
+} ncclCallConfig_t;
 
 typedef enum {
     ncclSuccess,
@@ -104,29 +112,12 @@ ncclResult_t ncclGroupSimulateEnd(void *estimate);
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm);
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
-ncclResult_t ncclAllReduce(void *src, void *dst, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                           ncclComm_t comm, void *stream);
-ncclResult_t ncclReduce(void *src, void *dst, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                        int root, ncclComm_t comm, void *stream);
-ncclResult_t ncclReduceScatter(void *src, void *dst, size_t count, ncclDataType_t type,
-                               ncclRedOp_t op, ncclComm_t comm, void *stream);
-ncclResult_t ncclBroadcast(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                           ncclComm_t comm, void *stream);
-ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                       void *stream);
-ncclResult_t ncclAllGather(void *src, void *dst, size_t count, ncclDataType_t type, ncclComm_t comm,
-                           void *stream);
-ncclResult_t ncclAlltoAll(void *src, void *dst, size_t count, ncclDataType_t type, ncclComm_t comm,
-                          void *stream);
-ncclResult_t ncclGather(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                        ncclComm_t comm, void *stream);
-ncclResult_t ncclScatter(void *src, void *dst, size_t count, ncclDataType_t type, int root,
-                         ncclComm_t comm, void *stream);
-ncclResult_t ncclSend(void *src, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      void *stream);
-ncclResult_t ncclRecv(void *dst, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
-                      void *stream);
 
 #pragma GCC visibility pop
+
+/* Declares a call that no other file uses, and starts its definition. */
+#define NCCL_DEFINE(name, ...)                                             \
+    __attribute__((visibility("default"))) ncclResult_t name(__VA_ARGS__); \
+    ncclResult_t                                        name(__VA_ARGS__)
 
 #endif

@@ -1,56 +1,51 @@
 /* The calls that ask about a communicator, or end it. */
-#include "nccl/comm.h"
+#include "nccl/group.h"
 
 /* It is local: no peer needs anything of a rank whose calls have ended. */
-static ncclResult_t manage_flush(comm_t *comm, const char *name)
+static ncclResult_t manage_flush(comm_t *comm)
 {
     ncclGroupStart();
-    return group_end(group_add(comm, &(op_t){.kind = OP_FLUSH, .name = name}));
+    return group_end(group_add(comm, NULL, NULL));
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
-    if (!comm)
-        return ncclSuccess;
-    const ncclResult_t result = comm_check(comm, __func__);
-    return result == ncclSuccess ? manage_flush(comm, __func__) : result;
+    const ncclResult_t result = comm ? comm_check(comm, __func__) : ncclSuccess;
+    return comm && result == ncclSuccess ? manage_flush(comm) : result;
 }
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
 {
-    if (!comm)
-        return ncclSuccess;
+    if (!comm || comm_check_handle(comm, __func__) != ncclSuccess)
+        return comm ? ncclInvalidArgument : ncclSuccess;
     if (flags)
         return error_result(tutti_fail(ERROR_ARGUMENT, "%s: it takes no flags", __func__));
-    pthread_mutex_lock(&comm->worker->lock);
+    pthread_mutex_lock(&comm->lock);
     comm->revoked = comm->ready;
-    comm_fail_locked(comm, ERROR_USAGE, "the program called ncclCommRevoke");
-    pthread_mutex_unlock(&comm->worker->lock);
-    return manage_flush(comm, __func__);
+    pthread_mutex_unlock(&comm->lock);
+    comm_fail(comm, ERROR_USAGE, NULL, "the program called ncclCommRevoke");
+    return manage_flush(comm);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    return comm ? comm_close(comm) : ncclSuccess;
+    const ncclResult_t result = comm ? comm_check_handle(comm, __func__) : ncclSuccess;
+    return comm && result == ncclSuccess ? comm_close(comm, false) : result;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    if (!comm)
-        return ncclSuccess;
-    pthread_mutex_lock(&comm->worker->lock);
-    comm->error_seen = true;
-    comm_fail_locked(comm, ERROR_USAGE, "the program called ncclCommAbort");
-    pthread_mutex_unlock(&comm->worker->lock);
-    return comm_close(comm);
+    const ncclResult_t result = comm ? comm_check_handle(comm, __func__) : ncclSuccess;
+    return comm && result == ncclSuccess ? comm_close(comm, true) : result;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 {
-    if (!comm || !state)
-        return error_result(error_null(__func__));
-    *state = comm_state(comm);
-    return ncclSuccess;
+    const ncclResult_t result =
+        state ? comm_check_handle(comm, __func__) : error_result(error_null(__func__));
+    if (result == ncclSuccess)
+        *state = comm_state(comm);
+    return result;
 }
 
 /* A communicator that has failed still knows these facts. */
@@ -58,7 +53,8 @@ static ncclResult_t manage_may_tell(comm_t *comm, const void *answer, const char
 {
     if (!answer)
         return error_result(error_null(name));
-    return comm && comm->ready ? ncclSuccess : comm_check(comm, name);
+    const ncclResult_t result = comm_check_handle(comm, name);
+    return result != ncclSuccess || comm->ready ? result : comm_check(comm, name);
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *size)

@@ -4,6 +4,7 @@ gtest_sources += \
 	test/gtest/api/arguments_test.cc \
 	test/gtest/api/bits_test.cc \
 	test/gtest/api/deaths_test.cc \
+	test/gtest/api/detached_test.cc \
 	test/gtest/api/endurance_test.cc \
 	test/gtest/api/errors_test.cc \
 	test/gtest/api/fork_test.cc \

@@ -144,14 +144,10 @@ def test_work_goes_on_while_python_holds_the_gil(rank, size, tmp_path):
 
 
 @on_ranks(2)
-def test_a_callback_may_wait_for_another_future(rank, size):
-    def again(done):
-        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
-
-    for late in range(size):
-        time.sleep(0.05 * (rank == late))
-        future = dist.all_reduce(torch.ones(300_000), async_op=True).get_future()
-        same(future.then(again).then(again).wait(), [torch.full([300_000], 8.0)])
+def test_a_barrier_follows_the_calls_before_it(rank, size):
+    dist.all_reduce(column := torch.ones(1 << 21, 2)[:, 0], async_op=True)
+    dist.barrier()
+    same(column, torch.full([1 << 21], 2.0))
 
 
 @on_ranks(2)
@@ -229,6 +225,26 @@ def test_a_monitored_barrier_may_have_no_time_at_all(rank, size):
     meet("failed", size)
 
 
+@on_ranks(2, quiet=False)
+def test_a_retry_never_meets_a_peers_next_call(rank, size):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.4))
+    meet("ready", size)
+    time.sleep(0.6 * rank)
+    errors = 0
+    for number in 1, 10, 100:
+        for _ in range(3):
+            try:
+                dist.all_reduce(tensor := torch.tensor([number]), group=group)
+            except dist.DistBackendError:
+                errors += 1
+            else:
+                assert tensor == 2 * number
+                break
+    assert errors or rank
+    meet("done", size)
+
+
 @on_ranks(1, quiet=False)
 def test_a_rank_that_never_comes(rank, size, store):
     for ours in 0, 1:
@@ -257,8 +273,7 @@ def test_bad_arguments_are_refused_by_name(rank, size):
         (lambda: dist.all_to_all_single(two, two, [3, -1], [1, 1]), ValueError, "size of 3"),
         (lambda: dist.all_reduce(two.bool(), dist.ReduceOp.AVG), TypeError, "AVG does not take"),
         (lambda: dist.broadcast(two, group_src=2), ValueError, "has no rank 2"),
-        (lambda: dist.isend(two, rank), ValueError, "cannot send to itself"),
-        (lambda: dist.recv(two), RuntimeError, "does not support recvAnysource"),
+        (lambda: dist.group.WORLD.send([two], 2, 0), ValueError, "has no rank 2"),
     ]:
         with pytest.raises(error, match=text):
             call()

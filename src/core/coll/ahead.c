@@ -85,5 +85,6 @@ void tutti_ahead_advance(ucc_team_h team, bool *moved)
         if (status != UCC_OK)
             return;
         *moved = true;
+        team->context->ends++; /* A thread may wait for its end mark. */
     }
 }

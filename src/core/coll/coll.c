@@ -134,6 +134,7 @@ TUTTI_COLD static ucc_status_t coll_misuse(const tutti_request_t *request, const
     return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the request %s", caller,
                       !request                                ? "is NULL"
                       : request->state == TUTTI_REQUEST_SPARE ? "has been finalized"
+                      : request->detached                     ? "has been detached"
                                                               : "is still running");
 }
 
@@ -143,7 +144,7 @@ static ucc_status_t coll_post(tutti_request_t *request, ucc_ee_h engine, const t
 {
     ucc_status_t status = UCC_OK;
     bool         moved;
-    if (request->state != TUTTI_REQUEST_IDLE)
+    if (request->state != TUTTI_REQUEST_IDLE || request->detached)
         return coll_misuse(request, caller);
     if (tutti_request_is_transfer(request) &&
         (status = tutti_transfer_find_sequence(request, engine || after)) != UCC_OK)
@@ -239,7 +240,10 @@ TUTTI_NOINLINE static ucc_status_t coll_finalize(tutti_request_t *request)
 
     if (context)
         tutti_context_lock(context);
-    if (TUTTI_LIKELY(request && request->state == TUTTI_REQUEST_IDLE))
+    if (request && request->detached && request->holders &&
+        (--request->holders || request->state != TUTTI_REQUEST_IDLE))
+        status = UCC_OK; /* Its callback frees it. */
+    else if (TUTTI_LIKELY(request && request->state == TUTTI_REQUEST_IDLE))
         tutti_request_release(request);
     else
         status = coll_misuse(request, "ucc_collective_finalize");

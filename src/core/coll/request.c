@@ -28,6 +28,7 @@ static void request_clear(tutti_request_t *request, ucc_team_h team)
     request->set            = (tutti_rank_set_t){0, 1};
     request->tagged         = false;
     request->sequence       = NULL;
+    request->detached       = false;
     request->callback.cb    = NULL;
     request->timeout        = INFINITY;
     request->fault          = UCC_OK;
@@ -203,6 +204,8 @@ void tutti_request_end(tutti_request_t *request, ucc_status_t status)
         tutti_trigger_release(&request->trigger);
     }
     team->context->ends++;
+    if (TUTTI_UNLIKELY(request->detached))
+        tutti_detached_end(request, status);
     if (request->callback.cb) {
         request->state   = TUTTI_REQUEST_ENDED;
         request->failure = status;

@@ -70,6 +70,8 @@ typedef struct tutti_request {
     struct tutti_request   *whole;   /* Set in all requests of a subteam: what they are part of. */
     tutti_transport_t      *carrier; /* For the trace: what served its farthest part. */
     tutti_trigger_t         trigger;
+    bool                    detached;
+    uint8_t                 holders;   /* Of a detached one: its caller, and its callback. */
     bool                    explained; /* `error` is that of the failure under way. */
     char                    error[TUTTI_REASON_BYTES];
 } tutti_request_t;

@@ -40,20 +40,21 @@ ucc_status_t tutti_transfer_read(tutti_request_t *request, ucc_coll_type_t type,
                           tutti_coll_name(type), args->bytes);
     if (!request->transfer && !(request->transfer = calloc(1, sizeof(tutti_transfer_t))))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a %s", tutti_coll_name(type));
-    request->transfer->rank = args->rank;
-    request->transfer->tag  = args->tag;
-    request->tagged         = true;
-    request->callback       = args->cb;
-    request->call.type      = type;
-    request->call.bytes     = args->bytes;
-    request->call.in_place  = false;
-    request->call.src       = type == TUTTI_CALL_SEND ? buffer : (tutti_buffer_t){0};
-    request->call.dst       = type == TUTTI_CALL_SEND ? (tutti_buffer_t){0} : buffer;
-    request->signature      = (tutti_signature_t){.bytes = args->bytes,
-                                                  .root  = args->rank,
-                                                  .coll  = (uint8_t)__builtin_ctz(type),
-                                                  .valid = true};
-    team->context->saw_tags = true;
+    request->transfer->rank  = args->rank;
+    request->transfer->tag   = args->tag;
+    request->transfer->exact = args->exact;
+    request->tagged          = true;
+    request->callback        = args->cb;
+    request->call.type       = type;
+    request->call.bytes      = args->bytes;
+    request->call.in_place   = false;
+    request->call.src        = type == TUTTI_CALL_SEND ? buffer : (tutti_buffer_t){0};
+    request->call.dst        = type == TUTTI_CALL_SEND ? (tutti_buffer_t){0} : buffer;
+    request->signature       = (tutti_signature_t){.bytes = args->bytes,
+                                                   .root  = args->rank,
+                                                   .coll  = (uint8_t)__builtin_ctz(type),
+                                                   .valid = true};
+    team->context->saw_tags  = true;
     return args->mem_type == UCC_MEMORY_TYPE_HOST && (uintptr_t)args->buffer >= TUTTI_NULL_PAGE
                ? UCC_OK
                : tutti_buffers_check(&request->call);
@@ -229,11 +230,13 @@ static ucc_status_t transfer_deliver(const tutti_request_t *request)
     message->core.fetched = false;
     if (team->members[source].proc->receipts && !request->failure) /* We may end after this. */
         return UCC_INPROGRESS;
-    if (message->got_bytes > message->bytes)
+    if (message->got_bytes > message->bytes ||
+        (request->transfer->exact && message->got_bytes < message->bytes))
         return tutti_fail(
             UCC_ERR_INVALID_PARAM,
-            "rank %u's receive of %zu bytes with tag %u is too short for the %zu that rank %u sent",
-            team->rank, message->bytes, request->transfer->tag, message->got_bytes, source);
+            "rank %u's receive of %zu bytes with tag %u is too %s for the %zu that rank %u sent",
+            team->rank, message->bytes, request->transfer->tag,
+            message->got_bytes > message->bytes ? "short" : "long", message->got_bytes, source);
     return request->transfer->staging && message->got_bytes
                ? tutti_mem_copy(request->call.dst.base, request->call.dst.mem_type, message->buffer,
                                 UCC_MEMORY_TYPE_HOST, message->got_bytes)

@@ -11,6 +11,7 @@ typedef struct tutti_transfer {
     char           *staging; /* In host memory, for a buffer that the transport does not take. */
     double          deserted_at; /* When we saw that its peer has destroyed the team. */
     bool            recalled;
+    bool            exact;
     bool            awaited; /* A thread waits for it, so a late peer is worth a warning. */
 } tutti_transfer_t;
 

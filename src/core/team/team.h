@@ -2,6 +2,7 @@
 #ifndef TUTTI_CORE_TEAM_H
 #define TUTTI_CORE_TEAM_H
 
+#include "core/coll/detach.h"
 #include "core/coll/recorder.h"
 #include "core/coll/select.h"
 #include "core/fault/abort.h"
@@ -98,7 +99,8 @@ struct ucc_team {
     double       watch_at, said_late_at;
     uint64_t     sweep_at; /* The last failed call, while its messages may lie about. */
 
-    tutti_label_t *label; /* NULL until the client names the team. */
+    tutti_detached_t detached;
+    tutti_label_t   *label; /* NULL until the client names the team. */
 
     bool                 roots_are_endpoints; /* Of the context. See open_mpi.h. */
     ucc_post_ordering_t  ordering;

@@ -115,7 +115,8 @@ typedef struct tutti_transfer_args {
     ucc_memory_type_t mem_type;
     uint32_t rank; /* The other side, which may be this rank. A receive takes TUTTI_ANY_RANK. */
     uint32_t tag;
-    ucc_coll_callback_t cb; /* Optional. */
+    ucc_coll_callback_t cb;    /* Optional. */
+    int                 exact; /* If set, a receive fails unless its send has just as many bytes. */
 } tutti_transfer_args_t;
 
 /* These make requests that are posted, tested and finalized as a collective's are. Sends from one
@@ -144,6 +145,25 @@ ucc_status_t tutti_context_start_thread(ucc_context_h context);
  * names the awaited ranks and has `reason`, which may be NULL. A receive that has not met its send
  * takes nothing with it, and one that has may still end well. */
 ucc_status_t tutti_request_cancel(ucc_coll_req_h request, const char *reason);
+
+/* ---- Version 4: for clients that go on before a call has ended ---- */
+
+/* As tutti_request_wait, but it waits only until tutti_collective_end_mark gives `*mark`. */
+ucc_status_t tutti_request_wait_end_mark(ucc_coll_req_h request, double seconds,
+                                         tutti_mark_t *mark);
+
+/* Makes the team answer for a posted request that has no callback. It may then be finalized at any
+ * time, and is not posted again. If it fails, the team is aborted, and tutti_team_wait says why. */
+ucc_status_t tutti_request_detach(ucc_coll_req_h request);
+
+/* Waits as tutti_request_wait does, until the team has been made and its detached requests have
+ * ended. Returns the error of its creation or of the first of them, for tutti_last_error. */
+ucc_status_t tutti_team_wait(ucc_team_h team, double seconds);
+
+/* If the process exits with the context open, calls that are on the GPU get 4 s to end, the others
+ * are aborted, and peers see no death. Later exit handlers may still destroy it and its teams. It
+ * takes a context with a progress thread. */
+ucc_status_t tutti_context_close_at_exit(ucc_context_h context);
 
 #pragma GCC visibility pop
 END_C_DECLS

@@ -19,12 +19,11 @@ TEST(CudaNcclCalls, ABadArgumentIsNamedAndHasNoEffect)
         EXPECT_REFUSAL(bad, ncclSend(&x, 1, ncclInt, -1, comm, nullptr), "no rank -1");
         EXPECT_REFUSAL(bad, ncclBcast(nullptr, 1, ncclInt, 0, comm, nullptr), "NULL");
         EXPECT_REFUSAL(bad, ncclBcast(&x, 1, ncclInt, 0, nullptr, nullptr), "NULL");
+        EXPECT_REFUSAL(bad, ncclCommCount(reinterpret_cast<ncclComm_t>(&blank), &x), "not Tutti's");
         EXPECT_REFUSAL(bad, ncclBcast(&x, 1, ncclNumTypes, 0, comm, nullptr), "no datatype");
         EXPECT_REFUSAL(bad, ncclBcast(&x, ~0UL, ncclInt, 0, comm, nullptr), "overflows");
         EXPECT_REFUSAL(bad, ncclAllReduce(&x, &x, 1, ncclInt, ncclNumOps, comm, nullptr),
                        "no operation");
-        EXPECT_REFUSAL(bad, ncclAllReduce(&x, &x, 1, ncclFloat8e4m3, ncclSum, comm, nullptr),
-                       "8-bit");
         ASSERT_NCCL(ncclRedOpCreatePreMulSum(&op, &x, ncclFloat, ncclScalarHostImmediate, comm));
         EXPECT_REFUSAL(bad, ncclAllReduce(&x, &x, 1, ncclInt, op, comm, nullptr),
                        "another datatype");

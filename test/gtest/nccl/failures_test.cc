@@ -50,8 +50,8 @@ TEST_P(CudaNccl, AnAbortFreesTheRankAndFailsThoseThatWaitForIt)
             comm = nullptr;
         } else if (me == 1) {
             EXPECT_REFUSAL(ncclRemoteError,
-                           outcome(ncclRecv(data, 1, ncclInt, 0, comm, stream()), comm),
-                           "ncclRecv from rank 0 to rank 1");
+                           outcome(ncclRecv(data, 1, ncclInt, 0, comm, stream()), comm), "ncclRecv",
+                           "rank 0", "ncclCommAbort");
         }
         rank.meet();
     });
@@ -69,7 +69,12 @@ TEST_P(CudaNccl, RanksThatDisagreeFailInsteadOfHanging)
                         : me   ? ncclRecv(data, other, ncclInt, 0, pair, stream())
                                : ncclSend(data, LARGE, ncclInt, 1, pair, stream()),
                         pair);
-            EXPECT_TRUE(result == ncclInvalidUsage || result == ncclRemoteError) << other;
+            /* The peer's abort may come before a rank's own finding, or after its send has ended.
+             */
+            EXPECT_TRUE(result == ncclInvalidUsage ||
+                        result == (other && me ? ncclInvalidUsage : ncclRemoteError) ||
+                        (other && !me && result == ncclSuccess))
+                << other;
             rank.meet();
             ASSERT_NCCL(ncclCommDestroy(pair));
         }

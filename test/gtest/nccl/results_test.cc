@@ -82,6 +82,8 @@ TEST_P(CudaNccl, TypesAndOperationsHaveTheHeadersNumbers)
         check_pair<uint64_t>(comm, me, ncclUint64, ncclMax, ~0UL, 2, ~0UL);
         check_pair<uint16_t>(comm, me, ncclFloat16, ncclSum, 0x3c00, 0x4000, 0x4200); /* 1 + 2 */
         check_pair<uint16_t>(comm, me, ncclBfloat16, ncclSum, 0x3f80, 0x4000, 0x4040);
+        check_pair<uint8_t>(comm, me, ncclFloat8e4m3, ncclSum, 0x38, 0x40, 0x44);
+        check_pair<uint8_t>(comm, me, ncclFloat8e5m2, ncclSum, 0x3c, 0x40, 0x42);
         check_pair<float>(comm, me, ncclFloat32, ncclProd, 1.5, 3, 4.5);
         check_pair<double>(comm, me, ncclFloat64, ncclAvg, 1, 2, 1.5);
     });
@@ -123,7 +125,7 @@ TEST_P(CudaNccl, AGroupsMessagesRunTogetherAndInOrder)
         check_messages(comm, me, 3);
         check_messages(comm, me, 3);
         ASSERT_NCCL(ncclCommDestroy(std::exchange(comm, nullptr)));
-        EXPECT_EQ(mode == Mode::Host ? 0 : 2 * (8 + 1), served_by_gpu(rank));
+        EXPECT_EQ(mode == Mode::Host ? 0 : 2, served_by_gpu(rank));
     });
 }
 
@@ -175,6 +177,41 @@ TEST_P(CudaNccl, SplitsOrderByKeyAndOutliveTheirParent)
             expect_member(three, me - 1, 3);
         EXPECT_EQ(me == 0, three == nullptr);
         ASSERT_NCCL(ncclCommDestroy(three));
+    });
+}
+
+/* Rank 1 is left out of the first shrink, and still agrees on the later ones. */
+TEST_P(CudaNccl, ShrinksToTheSameRanksAndTheirSplitsStayApart)
+{
+    run(job(3), [](Rank &, ncclComm_t comm, int me) {
+        ncclComm_t   other  = nullptr, twins[2], splits[2];
+        ncclConfig_t config = nonblocking();
+        int          second = 1, third = 2;
+        if (me != second) {
+            ASSERT_NCCL(ncclCommShrink(comm, &second, 1, &other, nullptr, 0));
+        }
+        ASSERT_NCCL(ncclCommDestroy(other));
+        if (me == third)
+            return;
+        for (ncclComm_t &twin : twins)
+            ASSERT_NCCL(ncclCommShrink(comm, &third, 1, &twin, nullptr, 0));
+        ncclGroupStart();
+        for (const int i : {me, 1 - me})
+            ASSERT_NCCL(ncclCommSplit(twins[i], 0, 0, &splits[i], &config));
+        ncclGroupEnd();
+        for (ncclComm_t *pair : {twins, splits}) {
+            const Array first(ramp(LARGE, me ? 0 : 1)), last(ramp(LARGE, me ? 0 : 2));
+            ncclGroupStart();
+            for (const int i : {me, 1 - me})
+                ASSERT_NCCL(me ? ncclRecv(i ? last : first, LARGE, ncclInt, 0, pair[i], stream())
+                               : ncclSend(i ? last : first, LARGE, ncclInt, 1, pair[i], stream()));
+            ncclGroupEnd();
+            for (const int i : {0, 1})
+                ASSERT_NCCL(settle(pair[i]));
+            EXPECT_TRUE(first.read() == ramp(LARGE, 1) && last.read() == ramp(LARGE, 2));
+            for (const int i : {0, 1})
+                ASSERT_NCCL(ncclCommDestroy(pair[i]));
+        }
     });
 }
 

@@ -1,0 +1,141 @@
+/* A group's team, and the operations on it that nobody has waited for. */
+#ifndef TUTTI_TORCH_TEAM_H
+#define TUTTI_TORCH_TEAM_H
+
+#include "futures.h"
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <shared_mutex>
+
+namespace tutti
+{
+
+/* What a team needs of a work. Once that is completed, it takes itself off the team. */
+struct Operation : c10d::Work {
+    using c10d::Work::Work;
+
+    /* Waits until it has ended, or else until the GPU can end it alone. */
+    virtual bool await(double seconds, bool to_the_end) = 0;
+};
+
+class Team
+{
+public:
+    /* Collectives come first, in their order. Then come sends and receives. */
+    using Key = std::pair<bool, uint64_t>;
+
+    explicit Team(const ucc_oob_coll_t &oob)
+    {
+        const ucc_team_params_t params  = {.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = oob};
+        ucc_context_h           context = context_.get();
+        check(ucc_team_create_post(&context, 1, &params, &handle));
+        if (tutti_team_wait(handle, INFINITY) != UCC_OK) {
+            const std::string cause = tutti_last_error();
+            ucc_team_destroy(handle);
+            fail(cause);
+        }
+    }
+
+    bool is_inherited() const { return forks_then_ != forks; }
+
+    /* Sets the operation that is kept, and so its tensors. Returns the one before. */
+    c10::intrusive_ptr<Operation> keep(Key key, c10::intrusive_ptr<Operation> operation)
+    {
+        const std::lock_guard lock(mutex_);
+        if (operation)
+            return std::exchange(open_[key], std::move(operation));
+        auto before = open_.extract(key);
+        return before ? std::move(before.mapped()) : nullptr;
+    }
+
+    void finalize(c10::ArrayRef<ucc_coll_req_h> requests)
+    {
+        const std::lock_guard lock(mutex_); /* After its destruction, the team has no lock. */
+        for (size_t i = 0; i < requests.size() && !is_inherited(); i++)
+            ucc_collective_finalize(requests[i]);
+    }
+
+    /* Waits for the operations before `end`, and for all whose results have been given out. */
+    bool await(double seconds, Key end = {true, 0})
+    {
+        c10::intrusive_ptr<Operation> operation;
+        for (Key key; (operation = next(key)) && key < end;)
+            if (!operation->await(seconds, true))
+                return false;
+        const std::shared_lock lock(closing_);
+        return !handle || tutti_team_wait(handle, seconds) != UCC_INPROGRESS;
+    }
+
+    /* Lets go of operations that have ended. A message may never end, so they take turns. */
+    void reap()
+    {
+        for (Key key; const auto operation = next(key);)
+            if (key.first || !operation->isCompleted())
+                break;
+        Key key = {true, last_message_};
+        for (c10::intrusive_ptr<Operation> operation;
+             (operation = next(key)) && operation->isCompleted();)
+            ;
+        last_message_ = key.second;
+    }
+
+    /* Throws if a call has failed after its wait, and `always` or nobody has been told. */
+    void check_health(bool always = true)
+    {
+        const std::shared_lock lock(closing_);
+        const ucc_status_t late = handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
+        if (late < 0 && (status = late, !told_.exchange(true) || always))
+            fail(c10::str("a call has failed on the GPU after its wait had returned: ",
+                          tutti_last_error()));
+    }
+
+    void abort(const char *reason)
+    {
+        const std::shared_lock lock(closing_);
+        if (handle && !is_inherited())
+            tutti_team_abort(handle, reason);
+    }
+
+    /* Peers count on the calls whose results have been given out. The others fail. */
+    void close()
+    {
+        await(INFINITY, {});
+        if (!await(0, {true, UINT64_MAX}))
+            abort("its process group was destroyed while calls were running");
+        for (Key key; const auto operation = next(key); keep(key, nullptr)) {
+            operation->await(INFINITY, true);
+            operation->isCompleted();
+        }
+        const std::scoped_lock lock(closing_, mutex_);
+        if (handle)
+            ucc_team_destroy(std::exchange(handle, nullptr));
+        context_ = nullptr;
+    }
+
+    ucc_team_h                     handle  = nullptr;
+    std::atomic<ucc_status_t>      status  = UCC_OK; /* Of the last call that has failed. */
+    const std::shared_ptr<Futures> futures = std::make_shared<Futures>();
+
+private:
+    /* Moves `key` on to the next operation. At the end, its number is 0. */
+    c10::intrusive_ptr<Operation> next(Key &key)
+    {
+        const std::lock_guard lock(mutex_);
+        const auto            found = open_.upper_bound(key);
+        key                         = found == open_.end() ? Key() : found->first;
+        return found == open_.end() ? nullptr : found->second;
+    }
+
+    const unsigned               forks_then_ = forks;
+    std::shared_ptr<ucc_context> context_    = share_context();
+    std::shared_mutex            closing_; /* Guards `handle`: a watchdog may abort at any time. */
+    std::atomic<bool>            told_         = false;
+    std::atomic<uint64_t>        last_message_ = 0;
+    std::mutex                   mutex_; /* Guards the next. */
+    std::map<Key, c10::intrusive_ptr<Operation>> open_;
+};
+
+} // namespace tutti
+
+#endif

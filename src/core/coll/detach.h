@@ -1,0 +1,20 @@
+/* Requests whose caller has gone on, so that the team must answer for their failure. */
+#ifndef TUTTI_CORE_DETACH_H
+#define TUTTI_CORE_DETACH_H
+
+#include "utils/log.h"
+
+typedef struct tutti_detached {
+    bool     team_made; /* So a team that has failed since is not taken for a failed creation. */
+    unsigned open;
+    ucc_status_t
+         status; /* Of the first that has failed. It changes after `error`, and before `open`. */
+    char error[TUTTI_REASON_BYTES];
+} tutti_detached_t;
+
+struct tutti_request;
+
+/* A detached request is ending. The context's lock is held. */
+void tutti_detached_end(struct tutti_request *request, ucc_status_t status);
+
+#endif

@@ -1,0 +1,137 @@
+/* The steps of a set-up: a split's allgather, the context, and the team. */
+#include "nccl/setup.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct split_record {
+    int32_t  color, key;
+    uint32_t rank;
+} split_record_t;
+
+typedef struct setup {
+    setup_args_t   args;
+    ucc_coll_req_h allgather;
+    split_record_t records[]; /* For each of the parent's ranks. */
+} setup_t;
+
+static int split_compare(const void *a, const void *b)
+{
+    const split_record_t *left = a, *right = b;
+    if (left->key != right->key)
+        return left->key < right->key ? -1 : 1;
+    return left->rank < right->rank ? -1 : 1;
+}
+
+/* The caller's thread posts it, so that it has its place among the parent's calls. */
+static ucc_status_t split_post(setup_t *setup, const comm_t *parent)
+{
+    split_record_t *ours = &setup->records[parent->rank];
+    ucc_coll_args_t args = {
+        .coll_type = UCC_COLL_TYPE_ALLGATHER,
+        .src.info  = {ours, sizeof(*ours), UCC_DT_UINT8},
+        .dst.info  = {setup->records, parent->size * sizeof(*ours), UCC_DT_UINT8}};
+    *ours = (split_record_t){setup->args.color, setup->args.key, parent->rank};
+    return ucc_collective_init_and_post(&args, &setup->allgather, parent->team);
+}
+
+static void split_finish(setup_t *setup, comm_t *parent, comm_t *child)
+{
+    const ucc_status_t status =
+        setup->allgather ? tutti_request_wait(setup->allgather, INFINITY) : UCC_OK;
+    if (status != UCC_OK)
+        comm_fail(parent, status, setup->args.caller, tutti_request_error(setup->allgather));
+    if (child && (status != UCC_OK || !setup->allgather))
+        comm_fail(child, parent->status, NULL, parent->error);
+    if (setup->allgather)
+        ucc_collective_finalize(setup->allgather);
+    qsort(setup->records, parent->size, sizeof(*setup->records), split_compare);
+    for (uint32_t i = 0; i < parent->size && child && !child->failed; i++) {
+        if (setup->records[i].rank == parent->rank)
+            child->rank = child->size;
+        if (setup->records[i].color == setup->args.color)
+            child->endpoints[child->size++] = parent->endpoints[setup->records[i].rank];
+    }
+}
+
+static ucc_status_t setup_team(comm_t *comm)
+{
+    const ucc_team_params_t params = {.mask = UCC_TEAM_PARAM_FIELD_EP_MAP | UCC_TEAM_PARAM_FIELD_ID,
+                                      .ep_map = {.type   = UCC_EP_MAP_ARRAY,
+                                                 .ep_num = comm->size,
+                                                 .array  = {comm->endpoints, sizeof(uint32_t)}},
+                                      .id     = comm->id};
+    ucc_status_t            status = comm->context->handle ? UCC_OK
+                                                           : context_connect(comm->context, comm->rank,
+                                                                             comm->size, &comm->failed);
+    if (status != UCC_OK)
+        return status;
+    pthread_mutex_lock(&comm->lock);
+    status = ucc_team_create_post(&comm->context->handle, 1, &params, &comm->team);
+    if (status == UCC_OK && comm->failed) /* Its peers must hear of that. */
+        tutti_team_abort(comm->team, comm->error);
+    pthread_mutex_unlock(&comm->lock);
+    if (status != UCC_OK)
+        return status;
+    tutti_team_set_name(comm->team, comm->name, comm->endpoints);
+    status      = tutti_team_wait(comm->team, INFINITY);
+    comm->ready = status == UCC_OK;
+    return status;
+}
+
+static void setup_let_go(comm_t *comm)
+{
+    comm_leave(comm);
+    comm_drop(comm);
+}
+
+static void *setup_run(void *state)
+{
+    setup_t           *setup = state;
+    const setup_args_t args  = setup->args;
+    if (args.parent) {
+        split_finish(setup, args.parent, args.comm);
+        setup_let_go(args.parent);
+    }
+    free(setup);
+    if (args.comm) {
+        const ucc_status_t status = args.comm->failed ? UCC_OK : setup_team(args.comm);
+        if (status != UCC_OK)
+            comm_fail(args.comm, status, args.caller, tutti_last_error());
+        setup_let_go(args.comm);
+    }
+    return NULL;
+}
+
+static void setup_fail(const setup_args_t *args, ucc_status_t status)
+{
+    if (args->parent)
+        comm_fail(args->parent, status, args->caller, tutti_last_error());
+    if (args->comm)
+        comm_fail(args->comm, args->parent ? args->parent->status : status, NULL,
+                  args->parent ? args->parent->error : tutti_last_error());
+}
+
+void setup_start(const setup_args_t *args)
+{
+    setup_t  *setup = calloc(1, sizeof(*setup) + (args->parent ? args->parent->size : 0) *
+                                                     sizeof(split_record_t));
+    pthread_t thread;
+    if (!setup || (args->parent && !comm_enter(args->parent))) {
+        setup_fail(args, setup ? ERROR_USAGE : error_no_memory("a communicator"));
+        free(setup);
+        return;
+    }
+    setup->args      = *args;
+    setup->args.comm = args->comm && comm_enter(args->comm) ? comm_share(args->comm) : NULL;
+    const ucc_status_t status = args->parent ? split_post(setup, comm_share(args->parent)) : UCC_OK;
+    if (status != UCC_OK)
+        setup_fail(args, status);
+    if ((errno = pthread_create(&thread, NULL, setup_run, setup)) == 0) {
+        pthread_detach(thread);
+        return;
+    }
+    setup_fail(args, tutti_fail(UCC_ERR_NO_RESOURCE, "cannot start a communicator's set-up: %m"));
+    setup_run(setup);
+}

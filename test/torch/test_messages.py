@@ -1,0 +1,92 @@
+"""Sends and receives do what Gloo's do, and more."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import DEVICES, on_ranks, place, same, values
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@on_ranks(3)
+def test_a_receive_from_any_rank_names_its_sender(rank, size, device):
+    for length in 1, 100_000:
+        if rank:
+            dist.send(place(values(rank, length) + rank, device), 0, tag=length)
+            continue
+        senders = []
+        for _ in range(2):
+            senders.append(dist.recv(tensor := place(torch.zeros(length), device), tag=length))
+            same(tensor, values(senders[-1], length) + senders[-1])
+        assert sorted(senders) == [1, 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@on_ranks(2)
+def test_a_rank_sends_to_itself(rank, size, device):
+    for length, order in (3, 1), (200_000, -1):
+        sent, got = place(values(rank, length), device), place(torch.zeros(length), device)
+        batch = [dist.P2POp(dist.isend, sent, rank), dist.P2POp(dist.irecv, got, rank)]
+        for work in dist.batch_isend_irecv(batch[::order]):
+            work.wait()
+        same(got, values(rank, length))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@on_ranks(2)
+def test_a_larger_buffer_keeps_its_rest(rank, size, device):
+    for length, strided in (4, False), (4, True), (70_000, False):
+        if rank == 0:
+            dist.send(place(values(5, length), device), 1)
+        else:
+            dist.recv(room := place(torch.full([length + 3], 9.0), device, strided), 0)
+            same(room, torch.cat([values(5, length), torch.full([3], 9.0)]))
+
+
+@on_ranks(2)
+def test_a_receive_does_not_time_out_while_nobody_waits(rank, size):
+    group = dist.new_group()
+    stop = torch.zeros(1)
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.1))
+        work = dist.irecv(stop, 1, group)
+    for _ in range(50):
+        time.sleep(0.01)
+        assert rank or not work.is_completed()
+    dist.barrier()
+    if rank == 1:
+        dist.send(torch.ones(1), 0, group)
+    dist.barrier()
+    assert rank or work.wait() and stop == 1
+
+
+@on_ranks(2, quiet=False)
+def test_errors_speak_of_sends_and_receives(rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.1))
+        for call, name in (dist.send, "send"), (dist.recv, "receive"):
+            late = f"rank 0's {name} .* has timed out after 0.1 s, waiting for rank 1"
+            with pytest.raises(dist.DistBackendError, match=late):
+                call(torch.ones(1 << 20), 1, group)
+        dist.send(torch.ones(3), 1)
+    else:
+        with pytest.raises(dist.DistBackendError, match="receive of 8 bytes .* too short"):
+            dist.recv(torch.ones(2), 0)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_messages_that_nobody_waits_for_let_their_tensors_go(rank, size):
+    signal = dist.irecv(torch.zeros(1), 1 - rank, tag=1)
+    tensors = [torch.ones(1) for _ in range(100)]
+    for tensor in tensors:
+        (dist.irecv if rank else dist.isend)(tensor, 1 - rank)
+    dist.send(torch.ones(1), 1) if rank == 0 else dist.recv(torch.ones(1), 0)
+    for _ in range(4):
+        dist.barrier()
+    assert [tensor._use_count() for tensor in tensors] == [1] * 100
+    dist.send(torch.ones(1), 1 - rank, tag=1)
+    signal.wait()
