@@ -9,10 +9,13 @@ libucc_sources += \
 	src/core/coll/detach.h \
 	src/core/coll/ee.c \
 	src/core/coll/ee.h \
+	src/core/coll/fast.h \
 	src/core/coll/hierarchy.c \
 	src/core/coll/hierarchy.h \
 	src/core/coll/one_sided.c \
 	src/core/coll/one_sided.h \
+	src/core/coll/open_mpi.c \
+	src/core/coll/open_mpi.h \
 	src/core/coll/premultiply.c \
 	src/core/coll/recorder.c \
 	src/core/coll/recorder.h \
@@ -22,17 +25,22 @@ libucc_sources += \
 	src/core/coll/run.h \
 	src/core/coll/schedule.c \
 	src/core/coll/schedule.h \
-	src/core/coll/transfer.c \
-	src/core/coll/transfer.h \
 	src/core/coll/select.c \
 	src/core/coll/select.h \
 	src/core/coll/sequence.c \
 	src/core/coll/sequence.h \
 	src/core/coll/trace.c \
 	src/core/coll/trace.h \
+	src/core/coll/transfer.c \
+	src/core/coll/transfer.h \
+	src/core/config/client.c \
+	src/core/config/client.h \
 	src/core/config/config.c \
+	src/core/config/config.h \
 	src/core/config/plugin.c \
 	src/core/config/plugin.h \
+	src/core/config/quota.c \
+	src/core/config/quota.h \
 	src/core/config/settings.c \
 	src/core/config/settings.h \
 	src/core/config/signals.c \
@@ -46,8 +54,6 @@ libucc_sources += \
 	src/core/context.c \
 	src/core/context.h \
 	src/core/exit.c \
-	src/core/fault/abort.c \
-	src/core/fault/abort.h \
 	src/core/fault/awaited.c \
 	src/core/fault/awaited.h \
 	src/core/fault/control.c \
@@ -56,27 +62,31 @@ libucc_sources += \
 	src/core/fault/detector.h \
 	src/core/fault/jam.c \
 	src/core/fault/jam.h \
+	src/core/fault/notice.c \
+	src/core/fault/notice.h \
 	src/core/fault/outage.c \
 	src/core/fault/outage.h \
 	src/core/fault/watchdog.c \
 	src/core/fault/watchdog.h \
+	src/core/hooks.h \
 	src/core/lib.c \
-	src/core/lib.h \
 	src/core/mem/buffers.c \
 	src/core/mem/buffers.h \
 	src/core/mem/datatype.c \
 	src/core/mem/datatype.h \
-	src/core/mem/mem_map.c \
 	src/core/mem/memory.c \
 	src/core/mem/memory.h \
 	src/core/mem/packing.c \
 	src/core/mem/packing.h \
-	src/core/open_mpi.c \
-	src/core/open_mpi.h \
+	src/core/mem_map.c \
+	src/core/objects/awaited.h \
+	src/core/objects/context.h \
+	src/core/objects/setup.h \
+	src/core/objects/team.h \
+	src/core/progress.c \
 	src/core/report.c \
-	src/core/team/label.c \
-	src/core/team/label.h \
-	src/core/team/members.c \
+	src/core/team/abort.c \
+	src/core/team/create.c \
 	src/core/team/service.c \
 	src/core/team/service.h \
 	src/core/team/setup.c \
@@ -86,10 +96,20 @@ libucc_sources += \
 	src/core/team/team.h \
 	src/core/wireup/descriptors.c \
 	src/core/wireup/descriptors.h \
+	src/core/wireup/doorbell.c \
+	src/core/wireup/doorbell.h \
 	src/core/wireup/fdpass.c \
 	src/core/wireup/fdpass.h \
 	src/core/wireup/keepalive.c \
 	src/core/wireup/keepalive.h \
+	src/core/wireup/label.c \
+	src/core/wireup/label.h \
+	src/core/wireup/match.c \
+	src/core/wireup/match.h \
+	src/core/wireup/members.c \
+	src/core/wireup/members.h \
+	src/core/wireup/message.c \
+	src/core/wireup/message.h \
 	src/core/wireup/oob.c \
 	src/core/wireup/oob.h \
 	src/core/wireup/pool.c \
@@ -98,14 +118,5 @@ libucc_sources += \
 	src/core/wireup/proc.h \
 	src/core/wireup/segment.c \
 	src/core/wireup/segment.h \
-	src/core/hooks.h \
-	src/core/progress.c \
-	src/core/coll/fast.h \
-	src/core/config/quota.c \
-	src/core/config/quota.h \
-	src/core/wireup/doorbell.c \
-	src/core/wireup/doorbell.h \
-	src/core/wireup/match.c \
-	src/core/wireup/match.h \
-	src/core/wireup/message.c \
-	src/core/wireup/message.h
+	src/core/wireup/transport.c \
+	src/core/wireup/transport.h

@@ -1,16 +1,16 @@
 /* Creates and destroys contexts, and answers for their attributes. */
 #include "core/context.h"
+#include "core/wireup/transport.h"
 
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
+#include "core/config/client.h"
 #include "core/fault/control.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
-#include "core/open_mpi.h"
 #include "core/team/team.h"
 #include "core/wireup/descriptors.h"
 #include "core/wireup/oob.h"
-#include "utils/hash.h"
 #include "utils/log.h"
 
 #include <search.h>
@@ -19,11 +19,8 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#define CONTEXT_PAGE 4096
-
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ucc_context) contexts = LIST_HEAD_INITIALIZER(contexts);
-static char context_no_memory[] = "out of memory";
 
 static void contexts_acquire(void)
 {
@@ -54,134 +51,6 @@ __attribute__((constructor)) static void contexts_watch_forks(void)
     pthread_atfork(contexts_acquire, contexts_release, contexts_disown);
 }
 
-static void transport_turn_off(tutti_transport_t *transport, const char *reason)
-{
-    tutti_log(TUTTI_LOG_INFO, "tl/%s is off: %s", transport->component->name, reason);
-    if (!(transport->reason = strdup(reason)))
-        transport->reason = context_no_memory;
-}
-
-/* Whether another TL outbids `transport` for every message to a local peer. */
-static bool context_covers_local(const struct ucc_context *context,
-                                 const tutti_transport_t  *transport)
-{
-    for (unsigned i = 0; i < context->n_transports && !transport->tune->count; i++) {
-        const tutti_transport_t *other = &context->transports[i];
-        if (!other->reason && other->tl->send && other->tl->score > transport->tl->score &&
-            !other->tune->count)
-            return true;
-    }
-    return false;
-}
-
-static void transport_open(ucc_context_h context, tutti_transport_t *transport)
-{
-    const tutti_tl_t *tl     = transport->tl;
-    tutti_tl_params_t params = {
-        .context         = context,
-        .settings        = tutti_config_settings(context->config, transport->component),
-        .id              = context->id,
-        .estimated_peers = context->settings->estimated_eps,
-    };
-    params.near_covered = context_covers_local(context, transport);
-    if (tl->context_shared_bytes)
-        params.shared = context->segment.base + transport->shared_offset;
-    if (tl->context_create && tl->context_create(&params, &transport->state) != UCC_OK) {
-        transport_turn_off(transport, tutti_last_reason());
-        return;
-    }
-    transport->attr = (tutti_tl_attr_t){.mask = TUTTI_TL_ATTR_ADDRESS | TUTTI_TL_ATTR_MEM_TYPES |
-                                                TUTTI_TL_ATTR_DESCRIPTORS,
-                                        .mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST)};
-    if (tl->context_get_attr)
-        tl->context_get_attr(transport->state, &transport->attr);
-}
-
-/* Lists every TL that loaded, and returns the shared bytes that the allowed ones need. */
-static size_t context_list_transports(ucc_context_h context)
-{
-    size_t                   count, shared = roundup(sizeof(tutti_segment_head_t), CONTEXT_PAGE);
-    const tutti_component_t *components = tutti_components(&count);
-    for (size_t i = 0; i < count; i++) {
-        const tutti_component_t *component = &components[i];
-        if (component->kind != TUTTI_KIND_TL || component->reason)
-            continue;
-        tutti_transport_t *transport = &context->transports[context->n_transports++];
-        transport->component         = component;
-        transport->tl                = &component->tl;
-        transport->tune              = tutti_config_tune(context->config, component);
-        transport->name_hash         = tutti_hash_text(0, component->name);
-        transport->shared_offset     = shared;
-        if (tutti_config_allows(context->config, component))
-            shared += roundup(component->tl.context_shared_bytes, CONTEXT_PAGE);
-        else
-            transport_turn_off(transport, "UCC_TLS leaves it out");
-    }
-    return shared;
-}
-
-static ucc_status_t context_open_transports(ucc_context_h context)
-{
-    const size_t shared = context_list_transports(context);
-    if (tutti_fdpass_open(&context->fdpass, context->id) != UCC_OK ||
-        tutti_segment_create(&context->segment, shared, &context->segment_fd) != UCC_OK) {
-        for (unsigned i = 0; i < context->n_transports; i++) {
-            tutti_transport_t *transport = &context->transports[i];
-            if (!transport->reason && (transport->tl->reach == TUTTI_REACH_MACHINE ||
-                                       transport->tl->context_shared_bytes))
-                transport_turn_off(transport, tutti_last_reason());
-        }
-    }
-    uint32_t usable = 0;
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        if (!context->transports[i].reason)
-            transport_open(context, &context->transports[i]);
-        if (!context->transports[i].reason)
-            usable |= 1U << i;
-    }
-    if (!usable)
-        return tutti_fail(UCC_ERR_NO_RESOURCE,
-                          "no transport is usable: check UCC_TLS; ucc_info says why for each");
-    context->service = tutti_context_service(context, usable, true);
-    return UCC_OK;
-}
-
-tutti_transport_t *tutti_context_service(ucc_context_h context, uint32_t mask, bool one_machine)
-{
-    tutti_transport_t *best = NULL;
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        const tutti_tl_t *tl = context->transports[i].tl;
-        if (!(mask >> i & 1) || !tl->send || (tl->reach != TUTTI_REACH_ANY && !one_machine))
-            continue;
-        if (!best || tl->reach < best->tl->reach ||
-            (tl->reach == best->tl->reach && tl->score > best->tl->score))
-            best = &context->transports[i];
-    }
-    return best;
-}
-
-tutti_transport_t *tutti_context_path(tutti_transport_t *service, const tutti_proc_t *proc)
-{
-    for (unsigned i = 0; proc->segment.base && i < proc->context->n_transports; i++) {
-        tutti_transport_t *transport = &proc->context->transports[i];
-        if (proc->views[i].entry && transport->tl->send &&
-            transport->tl->reach == TUTTI_REACH_MACHINE)
-            return transport;
-    }
-    return service;
-}
-
-bool tutti_context_poll(ucc_context_h context, uint32_t mask)
-{
-    bool moved = false;
-    for (mask &= (1U << context->n_transports) - 1; mask; mask &= mask - 1) {
-        const tutti_transport_t *transport = &context->transports[__builtin_ctz(mask)];
-        if (!transport->reason && transport->tl->progress)
-            moved |= transport->tl->progress(transport->state);
-    }
-    return moved;
-}
-
 static ucc_status_t context_open(ucc_context_h context, const ucc_context_params_t *params,
                                  ucc_context_config_h config)
 {
@@ -191,13 +60,9 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
     context->settings = tutti_config_core(context->config);
     if (getrandom(&context->id, sizeof(context->id), 0) < 0)
         return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot draw a context's id: %m");
-    if (sched_getaffinity(0, sizeof(context->own_cpus), &context->own_cpus) < 0)
-        memset(&context->own_cpus, 0xff, sizeof(context->own_cpus)); /* More than a set holds. */
-    context->local_cpus = context->own_cpus;
-
     tutti_descriptors_reserve(context);
     if ((status = tutti_messages_open(context)) != UCC_OK ||
-        (status = context_open_transports(context)) != UCC_OK ||
+        (status = tutti_transports_open(context)) != UCC_OK ||
         (status = tutti_address_pack(context)) != UCC_OK ||
         (status = tutti_control_open(context)) != UCC_OK ||
         (status = tutti_trace_open(context)) != UCC_OK)
@@ -208,7 +73,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
             return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's endpoints");
     }
     if (!(context->self = tutti_proc_add(context, context->address)))
-        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's own contact");
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's own address");
     return UCC_OK;
 }
 
@@ -229,13 +94,7 @@ void tutti_context_close(ucc_context_h context)
     SLIST_FOREACH (proc, &context->remote, entry)
         tutti_proc_release(proc);
     tutti_outage_linger(context);
-    for (unsigned i = 0; i < context->n_transports; i++) {
-        const tutti_transport_t *transport = &context->transports[i];
-        if (!transport->reason && transport->attr.mask && transport->tl->context_destroy)
-            transport->tl->context_destroy(transport->state);
-        if (transport->reason != context_no_memory)
-            free(transport->reason);
-    }
+    tutti_transports_close(context);
     /* The transports are gone, so nothing writes to the messages that these hold. */
     tutti_teams_free(context);
     tutti_runs_free(context);
@@ -272,12 +131,11 @@ static ucc_context_h context_new(ucc_lib_h lib, const ucc_context_params_t *para
     context->lib      = lib;
     context->threaded = lib->thread_mode == UCC_THREAD_MULTIPLE;
     context->type = params->mask & UCC_CONTEXT_PARAM_FIELD_TYPE ? params->type : UCC_CONTEXT_SHARED;
-    context->sync_type  = params->mask & UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE ? params->sync_type
-                                                                           : UCC_NO_SYNC_COLLECTIVES;
-    context->segment_fd = context->fdpass.listener = context->fdpass.liveness = -1;
-    tutti_keepalives_init(&context->keepalives);
+    context->sync_type = params->mask & UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE ? params->sync_type
+                                                                          : UCC_NO_SYNC_COLLECTIVES;
+    tutti_transports_init(context);
     pthread_mutex_init(&context->lock, NULL);
-    tutti_doorbell_init(&context->doorbell);
+
     TAILQ_INIT(&context->busy);
     TAILQ_INIT(&context->teams);
     TAILQ_INIT(&context->retiring);

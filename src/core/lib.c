@@ -1,7 +1,8 @@
 /* Opens and closes the library. */
-#include "core/lib.h"
+#include "core/config/config.h"
+#include "core/context.h"
 
-#include "core/open_mpi.h"
+#include "core/config/client.h"
 #include "utils/log.h"
 
 #include <ucc/api/tutti_ext.h>

@@ -3,8 +3,10 @@
 #include "core/coll/hierarchy.h"
 #include "core/coll/transfer.h"
 #include "core/config/quota.h"
+#include "core/context.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
+#include "core/team/team.h"
 
 #include <math.h>
 #include <signal.h>
@@ -37,22 +39,20 @@ typedef enum { PROGRESS_IDLE, PROGRESS_DONE, PROGRESS_GO_ON, PROGRESS_YIELD } pr
 /* Returns whether anything has moved. */
 static TUTTI_INLINE bool progress_teams(ucc_context_h context)
 {
-    bool moved      = context->wanted && tutti_context_poll(context, context->wanted);
-    context->wanted = 0;
+    bool moved = context->wanted && tutti_context_poll(context, context->wanted);
+    tutti_schedule_want(context, 0);
     for (ucc_team_h team = TAILQ_FIRST(&context->busy), next; team; team = next) {
         bool busy;
         if (TUTTI_UNLIKELY(team->status == UCC_INPROGRESS)) {
             moved |= tutti_setup_advance(team);
-            context->wanted = UINT32_MAX;
-            busy            = team->status == UCC_INPROGRESS;
+            tutti_schedule_want(context, UINT32_MAX);
+            busy = team->status == UCC_INPROGRESS;
         } else {
             busy = tutti_fast_advance(team, &moved);
         }
         next = TAILQ_NEXT(team, busy_entry);
-        if (!busy) {
-            TAILQ_REMOVE(&context->busy, team, busy_entry);
-            team->busy = false;
-        }
+        if (!busy)
+            tutti_team_rest(team);
     }
     return moved;
 }
@@ -69,7 +69,7 @@ static TUTTI_INLINE progress_t progress_once(ucc_context_h context)
         clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
         if (TUTTI_UNLIKELY(now.tv_nsec != context->tick)) {
             context->tick = now.tv_nsec;
-            tutti_watchdog_tick(context);
+            tutti_teams_tick(context);
         }
     }
     context->idle_polls = waiting && !moved ? context->idle_polls + 1 : 0;
@@ -142,7 +142,7 @@ static bool progress_sleep(ucc_context_h context, double waited, double most)
 
     for (const double end = tutti_now() + PROGRESS_STORE_SECONDS; !moved;) {
         const bool last = tutti_now() > end;
-        context->wanted = UINT32_MAX;
+        tutti_schedule_want(context, UINT32_MAX);
         if ((moved = progress_teams(context)) || last)
             break;
     }
@@ -156,7 +156,7 @@ static bool progress_sleep(ucc_context_h context, double waited, double most)
     tutti_doorbell_set(context, false);
     TAILQ_FOREACH (team, &context->teams, entry)
         tutti_team_sleep_on(team, false);
-    context->wanted = UINT32_MAX;
+    tutti_schedule_want(context, UINT32_MAX);
     return moved;
 }
 
@@ -175,10 +175,10 @@ TUTTI_NOINLINE static void progress_yield(ucc_context_h context)
                             : context->crowded || !isinf(context->quota) ? PROGRESS_LONGEST_NAP
                                                                          : INFINITY;
     const bool   sleeps   = waited > patience && !context->doorbell.taken;
-    context->doorbell.waiters += sleeps;
+    tutti_doorbell_count_waiter(context, sleeps);
     if (sleeps && progress_sleep(context, waited, fmin(waited, PROGRESS_LONGEST_NAP)))
         context->idle_polls = 0;
-    context->doorbell.waiters -= sleeps;
+    tutti_doorbell_count_waiter(context, -sleeps);
     tutti_context_leave(context);
     if (!sleeps)
         sched_yield();
@@ -247,21 +247,21 @@ static bool progress_is_open(const progress_goal_t *goal)
 static bool progress_await(ucc_context_h context, const progress_goal_t *goal, double waited,
                            double most)
 {
-    tutti_doorbell_t *doorbell = &context->doorbell;
-    bool              moved    = false;
+    const tutti_doorbell_t *doorbell = &context->doorbell;
+    bool                    moved    = false;
 
     tutti_context_lock(context);
     if (goal->request && tutti_request_is_transfer(goal->request))
         goal->request->transfer->awaited = true;
-    doorbell->waiters++;
+    tutti_doorbell_count_waiter(context, 1);
     if (progress_is_open(goal) && !doorbell->taken) {
-        doorbell->ends = context->ends;
-        moved          = progress_sleep(context, waited, most);
+
+        moved = progress_sleep(context, waited, most);
     } else if (progress_is_open(goal)) {
         tutti_doorbell_ring_own(context); /* It may not know of our call yet. */
         tutti_doorbell_await_news(context, fmin(most, PROGRESS_LONGEST_SLEEP));
     }
-    doorbell->waiters--;
+    tutti_doorbell_count_waiter(context, -1);
     tutti_context_leave(context);
     return moved;
 }
@@ -344,7 +344,7 @@ ucc_status_t tutti_team_wait(ucc_team_h team, double seconds)
         const ucc_status_t status = progress_wait_for_creation(team, seconds);
         if (status != UCC_OK)
             return status;
-        TUTTI_RELEASE(team->detached.team_made, true);
+        tutti_detached_note_made(&team->detached);
     }
     if (team->context)
         progress_wait(&(progress_goal_t){.team = team}, seconds);

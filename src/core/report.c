@@ -1,8 +1,8 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
 #include "algorithms/tiered.h"
 #include "core/coll/select.h"
-#include "core/context.h"
 #include "core/mem/memory.h"
+#include "core/wireup/transport.h"
 #include "utils/names.h"
 #include "utils/text.h"
 

@@ -2,7 +2,7 @@
 #include "harness/job.h"
 
 extern "C" {
-#include "core/lib.h"
+#include "core/config/config.h"
 #include "utils/text.h"
 }
 

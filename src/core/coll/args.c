@@ -2,10 +2,10 @@
 #include "core/coll/args.h"
 
 #include "core/coll/one_sided.h"
+#include "core/coll/open_mpi.h"
 #include "core/coll/request.h"
 #include "core/mem/buffers.h"
 #include "core/mem/datatype.h"
-#include "core/open_mpi.h"
 #include "utils/hash.h"
 
 #include <stdlib.h>

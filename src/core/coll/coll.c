@@ -2,10 +2,9 @@
 #include "core/coll/ahead.h"
 #include "core/coll/args.h"
 #include "core/coll/fast.h"
+#include "core/coll/open_mpi.h"
 #include "core/coll/transfer.h"
-#include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
-#include "core/open_mpi.h"
 
 #include <ucc/api/tutti_ext.h>
 
@@ -208,22 +207,6 @@ ucc_status_t tutti_collective_post_after(ucc_coll_req_h request, const tutti_mar
     if (request && !after)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the mark is NULL", __func__);
     return coll_enter_post(request, NULL, after, __func__);
-}
-
-ucc_status_t tutti_request_cancel(ucc_coll_req_h handle, const char *reason)
-{
-    tutti_request_t *request = (tutti_request_t *)handle;
-    if (!request)
-        return coll_misuse(request, __func__);
-    ucc_context_h context = request->team->context;
-    if (!context || context->forked)
-        return UCC_OK;
-    tutti_context_lock(context);
-    if (request->state > TUTTI_REQUEST_IDLE && request->state < TUTTI_REQUEST_ENDED &&
-        !request->failure)
-        tutti_watchdog_time_out(request, reason ? reason : "has been cancelled");
-    tutti_context_leave(context);
-    return UCC_OK;
 }
 
 ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *args, ucc_coll_req_h *request,

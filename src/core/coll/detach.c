@@ -57,7 +57,7 @@ ucc_status_t tutti_request_detach(ucc_coll_req_h handle)
     const ucc_status_t status = request->user.status;
     const bool         fits   = status != UCC_OPERATION_INITIALIZED && !request->callback.cb &&
                       !request->detached && request->state != TUTTI_REQUEST_SPARE;
-    TUTTI_RELEASE(team->detached.team_made, true);
+    tutti_detached_note_made(&team->detached);
     if (fits && status == UCC_INPROGRESS) {
         request->detached = true;
         request->holders  = 1;

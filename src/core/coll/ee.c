@@ -4,9 +4,9 @@
  * it, or its event is set, and then runs like any other. The stream waits until it has ended. */
 #include "core/coll/ee.h"
 
-#include "core/context.h"
 #include "core/mem/memory.h"
-#include "core/team/team.h"
+#include "core/wireup/members.h"
+#include "core/wireup/transport.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -150,12 +150,6 @@ void tutti_hierarchy_free(ucc_team_h team)
     team->hierarchy = NULL;
 }
 
-void tutti_hierarchy_share_recorder(ucc_team_h team)
-{
-    if (team->hierarchy)
-        team->recorder = team->subteams[TUTTI_SUBTEAM_MACHINE]->recorder;
-}
-
 /* ---- Choice ---- */
 
 /* The track that runs the request now, or NULL. */
@@ -237,7 +231,8 @@ static void hierarchy_pass(ucc_team_h subteam, uint64_t seq)
 
 void tutti_hierarchy_beat(ucc_team_h team, uint64_t seq)
 {
-    TUTTI_RELEASE(team->subteams[TUTTI_SUBTEAM_MACHINE]->pulse->done, seq);
+    tutti_pulse_t *shared = team->subteams[TUTTI_SUBTEAM_MACHINE]->pulse;
+    TUTTI_RELEASE(shared->done, seq);
     for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++)
         hierarchy_pass(team->subteams[i], (seq + 1) * HIERARCHY_NUMBERS);
 }

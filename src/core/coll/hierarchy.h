@@ -22,8 +22,6 @@ ucc_status_t tutti_hierarchy_abort(tutti_request_t *request, bool force);
 /* Fills in what a plan's wire says of the hierarchy, for any request. */
 void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire);
 
-/* Once the subteams are made: moves our recorder to where the machine's other ranks can read it. */
-void tutti_hierarchy_share_recorder(ucc_team_h team);
 /* Tells the subteams that the team's calls up to `seq` have ended, whichever way they went. */
 void tutti_hierarchy_beat(ucc_team_h team, uint64_t seq);
 

@@ -63,6 +63,12 @@ static inline void tutti_pulse_beat(tutti_pulse_t *pulse, uint64_t seq)
     TUTTI_RELEASE(pulse->ended, seq);
 }
 
+/* Its member has left or died, so nobody must wait for it to let go of shared memory. */
+static inline void tutti_pulse_stop(tutti_pulse_t *pulse)
+{
+    TUTTI_RELEASE(pulse->ended, UINT64_MAX);
+}
+
 /* For calls that overlap: starts or updates the call's record, unless an earlier call that is still
  * open has its place. */
 void tutti_recorder_write(tutti_recorder_t *recorder, const tutti_record_t *record);

@@ -4,7 +4,7 @@
 #include "core/coll/hierarchy.h"
 #include "core/coll/one_sided.h"
 #include "core/coll/trace.h"
-#include "core/open_mpi.h"
+#include "core/config/client.h"
 #include "utils/hash.h"
 
 #include <math.h>
@@ -56,7 +56,7 @@ void tutti_request_release(tutti_request_t *request)
         tutti_team_collect(team);
 }
 
-void tutti_requests_free(ucc_team_h team)
+static void requests_free(ucc_team_h team)
 {
     for (tutti_request_t *request = team->spare, *next; request; request = next) {
         next = request->next_spare;
@@ -113,8 +113,8 @@ static inline void team_beat(ucc_team_h team)
     if (TUTTI_UNLIKELY(team->hierarchy))
         tutti_hierarchy_beat(team, ended);
     if (TUTTI_UNLIKELY(team->sweep_at) && ended >= team->sweep_at) {
-        team->context->messages.stale = true;
-        team->sweep_at                = 0;
+        tutti_messages_mark_stale(team->context);
+        team->sweep_at = 0;
     }
 }
 
@@ -125,7 +125,7 @@ TUTTI_COLD static void request_note_failure(ucc_team_h team, tutti_sequence_t *s
 {
     *(sequence ? &sequence->history : &team->history) += (uint32_t)tutti_hash(0, seq);
     if (sequence)
-        team->context->messages.stale = true;
+        tutti_messages_mark_stale(team->context);
     else
         team->sweep_at = MAX(team->sweep_at, seq);
 }
@@ -255,7 +255,7 @@ void tutti_request_fail(tutti_request_t *request, ucc_status_t status)
         tutti_open_mpi_abort();
     }
     request->failure = status;
-    request->ask_at  = 0;
+
     if (request->state != TUTTI_REQUEST_QUEUED) {
         tutti_request_publish(request,
                               status); /* Our peers learn of it now, though we take a while. */
@@ -267,11 +267,18 @@ void tutti_request_fail(tutti_request_t *request, ucc_status_t status)
 
 void tutti_requests_fail(ucc_team_h team, ucc_status_t (*report)(ucc_team_h))
 {
-    team->status = UCC_ERR_IO_ERROR;
-    team->fast   = false;
+    team->fast = false;
     for (tutti_request_t *request = tutti_request_after(team, NULL), *next; request;
          request                  = next) {
         next = tutti_request_after(team, request);
         tutti_request_fail(request, report(team));
     }
+}
+
+void tutti_team_collect(ucc_team_h team)
+{
+    if (team->context || !team->destroyed || team->requests)
+        return;
+    requests_free(team);
+    free(team);
 }

@@ -4,9 +4,9 @@
 
 #include "core/coll/ee.h"
 #include "core/coll/sequence.h"
-#include "core/fault/awaited.h"
 #include "core/mem/packing.h"
-#include "core/team/team.h"
+#include "core/objects/awaited.h"
+#include "core/wireup/members.h"
 #include "utils/log.h"
 
 typedef enum {
@@ -28,6 +28,7 @@ typedef struct tutti_rank_set {
 } tutti_rank_set_t;
 
 typedef struct tutti_request {
+    /* ---- Written by coll/ ---- */
     ucc_coll_req_t        user; /* Its status changes last, after which the caller may finalize. */
     tutti_request_state_t state;
     ucc_team_h            team;
@@ -50,17 +51,17 @@ typedef struct tutti_request {
 
     unsigned          stage;
     struct tutti_run *run;
-    uint32_t          culprit; /* As in a record. */
-    ucc_status_t      failure; /* It is being aborted, or has ended, with this. */
-    double            since;   /* When the watchdog first saw it stand still; 0 after any move. */
+
+    ucc_status_t failure;    /* It is being aborted, or has ended, with this. */
+    double       since;      /* When the watchdog first saw it stand still; 0 after any move. */
+    uint32_t     culprit;    /* As in a record. */
+    double       hold_until; /* It has failed, and waits so long for a peer to say why. */
 
     /* The rest is set only by what uses it. */
-    tutti_choice_t  choice; /* Of its plan. */
-    double          deadline, ask_at, hold_until, started_at, polled_at, waited;
-    uint32_t        asked, waited_for;
-    bool            said_late;
-    tutti_awaited_t awaited;
-    bool            remnant; /* An alltoallv whose short blocks have gone through the hierarchy. */
+    tutti_choice_t choice; /* Of its plan. */
+    double         deadline, started_at, polled_at, waited;
+    uint32_t       waited_for;
+    bool           remnant; /* An alltoallv whose short blocks have gone through the hierarchy. */
     STAILQ_ENTRY(tutti_request) finished_entry;
     TAILQ_ENTRY(tutti_request) queue_entry; /* In its sequence, or its track of the hierarchy. */
     struct tutti_transfer  *transfer;       /* Room for a send or a receive. */
@@ -74,6 +75,13 @@ typedef struct tutti_request {
     uint8_t                 holders;   /* Of a detached one: its caller, and its callback. */
     bool                    explained; /* `error` is that of the failure under way. */
     char                    error[TUTTI_REASON_BYTES];
+
+    /* ---- Written by fault/ ---- */
+    double   ask_at;
+    double   deserted_at; /* When we saw that a send's or receive's peer has destroyed the team. */
+    uint32_t asked;
+    bool     said_late, recalling;
+    tutti_awaited_t awaited;
 } tutti_request_t;
 
 /* Walks a team's ordered calls and then its tagged ones. NULL stands before the first. */
@@ -163,10 +171,25 @@ static inline void tutti_request_wake(tutti_request_t *request)
     TAILQ_INSERT_HEAD(&request->team->ready, request, ready_entry);
 }
 
+/* For the watchdog. A move or a new post undoes each of these. */
+static inline void tutti_request_stands_still(tutti_request_t *request, double now)
+{
+    request->since = now;
+}
+
+static inline void tutti_request_blame(tutti_request_t *request, uint32_t rank)
+{
+    request->culprit = rank + 1;
+}
+
+static inline void tutti_request_hold(tutti_request_t *request, double until)
+{
+    request->hold_until = until;
+}
+
 /* NULL, with a line, if memory runs out. */
 tutti_request_t *tutti_request_take(ucc_team_h team);
 void             tutti_request_release(tutti_request_t *request);
-void             tutti_requests_free(ucc_team_h team);
 
 /* Finds its route, and fails if no transport is on it. */
 ucc_status_t tutti_request_route(tutti_request_t *request);
@@ -186,7 +209,7 @@ void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence);
 void tutti_request_fail(tutti_request_t *request, ucc_status_t status);
 /* Keeps the line that this thread has just logged, for a request that is going to fail. */
 void tutti_request_explain(tutti_request_t *request);
-/* Fails the team and all its calls. `report` logs the cause. */
+/* Fails all calls of a team that has failed. `report` logs the cause. */
 void tutti_requests_fail(ucc_team_h team, ucc_status_t (*report)(ucc_team_h));
 
 /* The next of its sequence may start. */
@@ -206,5 +229,8 @@ static inline void tutti_context_leave(ucc_context_h context)
     if (due)
         tutti_requests_call_back(context);
 }
+
+/* Frees a destroyed team's remains once its last request is gone. */
+void tutti_team_collect(ucc_team_h team);
 
 #endif

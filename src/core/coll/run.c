@@ -3,9 +3,6 @@
 
 #include "core/coll/hierarchy.h"
 #include "core/coll/one_sided.h"
-#include "core/fault/control.h"
-#include "core/fault/jam.h"
-#include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
 
 #include <math.h>

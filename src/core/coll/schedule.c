@@ -15,7 +15,6 @@
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
 #include "core/coll/transfer.h"
-#include "core/fault/watchdog.h"
 #include "core/mem/buffers.h"
 
 #include <math.h>
@@ -327,6 +326,23 @@ void tutti_schedule_post(tutti_request_t *request)
     }
     request->call.check = request->check ^ request->history;
     schedule_follow_post(request, team, schedule_step(request, true, &moved));
+}
+
+void tutti_schedule_init(ucc_team_h team)
+{
+    team->recorder = &team->own_recorder;
+    TAILQ_INIT(&team->ordered);
+    TAILQ_INIT(&team->tagged);
+    TAILQ_INIT(&team->ready);
+}
+
+/* With a hierarchy, our recorder lies where the machine's other ranks can read it. */
+void tutti_schedule_open(ucc_team_h team)
+{
+    ucc_team_h local = tutti_team_local(team);
+    if (local)
+        team->recorder = &local->recorders[local->rank];
+    team->fast = team->size && !team->hierarchy && !team->context->trace;
 }
 
 void tutti_schedule_abandon(ucc_team_h team)

@@ -19,6 +19,32 @@ static inline ucc_status_t tutti_schedule_poll_direct(const tutti_request_t *req
     return status;
 }
 
+/* When a team is allocated, and when it has been made. */
+void tutti_schedule_init(ucc_team_h team);
+void tutti_schedule_open(ucc_team_h team);
+
+/* Puts it on the list of those that progress visits. */
+static inline void tutti_team_wake(ucc_team_h team)
+{
+    if (!team->busy) {
+        team->busy = true;
+        TAILQ_INSERT_TAIL(&team->context->busy, team, busy_entry);
+    }
+}
+
+static inline void tutti_team_rest(ucc_team_h team)
+{
+    if (team->busy)
+        TAILQ_REMOVE(&team->context->busy, team, busy_entry);
+    team->busy = false;
+}
+
+/* Has the next progress poll these transports. */
+static inline void tutti_schedule_want(ucc_context_h context, uint32_t transports)
+{
+    context->wanted = transports;
+}
+
 void tutti_schedule_post(tutti_request_t *request);
 
 /* Takes over a call from the fast path. Its first TL has given `verdict`, at its post or since. */

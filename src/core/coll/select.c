@@ -1,7 +1,7 @@
 /* Ranks a team's TLs for each collective and size, by their scores and the user's TUNE rules. */
 #include "core/coll/select.h"
 
-#include "core/team/team.h"
+#include "core/wireup/members.h"
 #include "utils/hash.h"
 
 typedef struct {
@@ -15,26 +15,6 @@ size_t tutti_select_room(const struct ucc_context *context)
     for (unsigned i = 0; i < context->n_transports; i++)
         room += 2 * context->transports[i].tune->count;
     return room;
-}
-
-uint64_t tutti_select_hash(const tutti_tune_t *tune)
-{
-    uint64_t hash = 0;
-    for (const tutti_tune_rule_t *rule = tune->rules; rule != tune->rules + tune->count; rule++) {
-        const uint64_t words[] = {rule->coll_type,
-                                  rule->mem_types,
-                                  rule->min_bytes,
-                                  rule->max_bytes,
-                                  rule->min_ranks,
-                                  rule->max_ranks,
-                                  rule->has_score ? rule->score + 1ULL : 0,
-                                  rule->choice.radix};
-        for (size_t i = 0; i < sizeof(words) / sizeof(*words); i++)
-            hash = tutti_hash(hash, words[i]);
-        if (rule->choice.algorithm)
-            hash = tutti_hash_text(hash, tutti_algorithm_name(rule->choice.algorithm));
-    }
-    return hash;
 }
 
 /* Ranks may differ in memory type, so a call's own cannot steer the choice. A rule counts for a TL

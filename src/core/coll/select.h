@@ -4,7 +4,7 @@
 
 #include "algorithms/cost.h"
 #include "core/config/tune.h"
-#include "core/context.h"
+#include "core/wireup/transport.h"
 #include "utils/names.h"
 
 #define TUTTI_MAX_DIRECT 4
@@ -29,7 +29,5 @@ void tutti_select_build(ucc_team_h team);
 const tutti_transport_t *tutti_select_carrier(const struct ucc_context *context,
                                               const tutti_problem_t    *problem,
                                               tutti_choice_t           *choice);
-
-uint64_t tutti_select_hash(const tutti_tune_t *tune);
 
 #endif

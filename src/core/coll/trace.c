@@ -1,8 +1,8 @@
 /* UCC_COLL_TRACE, UCC_TRACE_FILE and UCC_SUMMARY. The timeline is in the Trace Event format, as an
  * array that may lack its end, so the file of a rank that was killed still opens. */
 #include "core/coll/trace.h"
+#include "core/coll/request.h"
 
-#include "core/fault/watchdog.h"
 #include "utils/log.h"
 
 #include <jansson.h>

@@ -2,7 +2,6 @@
  * lie in the receiver's inbox. Over a network it also waits for the receiver's receipt. */
 #include "core/coll/transfer.h"
 
-#include "core/fault/control.h"
 #include "core/hooks.h"
 #include "core/mem/buffers.h"
 
@@ -81,8 +80,8 @@ static void transfer_receipt_sent(tutti_message_t *receipt)
 }
 
 /* A send's `history` is a number of its own, and its `check` says whether it wants a receipt. */
-void tutti_hook_send_arrived(ucc_context_h context, tutti_transport_t *transport,
-                             const tutti_header_t *header)
+void tutti_transfer_arrived(ucc_context_h context, tutti_transport_t *transport,
+                            const tutti_header_t *header)
 {
     ucc_team_h       team = header->check ? tutti_team_numbered(context, header->key.team) : NULL;
     tutti_proc_t    *proc = team ? team->members[header->key.source].proc : NULL;
@@ -90,7 +89,7 @@ void tutti_hook_send_arrived(ucc_context_h context, tutti_transport_t *transport
     if (!proc || proc->fate != TUTTI_PROC_ALIVE)
         return;
     if (!(receipt = malloc(sizeof(*receipt)))) {
-        context->messages.lost = true;
+        tutti_message_lost(context, header);
         return;
     }
     *receipt = (tutti_message_t){.header.key = {.kind = TUTTI_KEY_RECEIPT, .seq = header->history},
@@ -174,8 +173,8 @@ ucc_status_t tutti_transfer_post(tutti_request_t *request)
 
     if (request->sequence)
         tutti_request_leave_sequence(request);
-    request->state           = TUTTI_REQUEST_TRANSFER;
-    transfer->deserted_at    = 0;
+    request->state = TUTTI_REQUEST_TRANSFER;
+
     transfer->recalled       = false;
     transfer->receipt.status = UCC_OK;
     message->status          = UCC_ERR_IO_ERROR;
@@ -226,7 +225,7 @@ static ucc_status_t transfer_deliver(const tutti_request_t *request)
     const uint32_t   source  = message->header.key.source;
 
     if (message->core.fetched)
-        tutti_hook_send_arrived(team->context, message->core.transport, &message->header);
+        tutti_transfer_arrived(team->context, message->core.transport, &message->header);
     message->core.fetched = false;
     if (team->members[source].proc->receipts && !request->failure) /* We may end after this. */
         return UCC_INPROGRESS;

@@ -9,10 +9,10 @@ typedef struct tutti_transfer {
     tutti_message_t receipt; /* That a send waits for. */
     uint32_t        rank, tag;
     char           *staging; /* In host memory, for a buffer that the transport does not take. */
-    double          deserted_at; /* When we saw that its peer has destroyed the team. */
-    bool            recalled;
-    bool            exact;
-    bool            awaited; /* A thread waits for it, so a late peer is worth a warning. */
+
+    bool recalled;
+    bool exact;
+    bool awaited; /* A thread waits for it, so a late peer is worth a warning. */
 } tutti_transfer_t;
 
 /* Fills a fresh request. `type` is TUTTI_CALL_SEND or TUTTI_CALL_RECV. */

@@ -1,8 +1,9 @@
 /* The configs of the library and of a context: read, modify, print and release. */
-#include "core/lib.h"
+#include "core/config/config.h"
+#include "core/hooks.h"
 
+#include "core/config/client.h"
 #include "core/config/spelling.h"
-#include "core/open_mpi.h"
 #include "utils/log.h"
 #include "utils/text.h"
 

@@ -2,6 +2,7 @@
 #include "core/config/tune.h"
 
 #include "core/mem/memory.h"
+#include "utils/hash.h"
 #include "utils/names.h"
 #include "utils/text.h"
 
@@ -251,4 +252,24 @@ void tutti_tune_free(tutti_tune_t *tune)
 {
     free(tune->rules);
     *tune = (tutti_tune_t){0};
+}
+
+uint64_t tutti_tune_hash(const tutti_tune_t *tune)
+{
+    uint64_t hash = 0;
+    for (const tutti_tune_rule_t *rule = tune->rules; rule != tune->rules + tune->count; rule++) {
+        const uint64_t words[] = {rule->coll_type,
+                                  rule->mem_types,
+                                  rule->min_bytes,
+                                  rule->max_bytes,
+                                  rule->min_ranks,
+                                  rule->max_ranks,
+                                  rule->has_score ? rule->score + 1ULL : 0,
+                                  rule->choice.radix};
+        for (size_t i = 0; i < sizeof(words) / sizeof(*words); i++)
+            hash = tutti_hash(hash, words[i]);
+        if (rule->choice.algorithm)
+            hash = tutti_hash_text(hash, tutti_algorithm_name(rule->choice.algorithm));
+    }
+    return hash;
 }

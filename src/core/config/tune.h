@@ -31,4 +31,7 @@ ucc_status_t tutti_tune_parse(const char *variable, const char *text, bool runs_
                               tutti_tune_t *tune);
 void         tutti_tune_free(tutti_tune_t *tune);
 
+/* Equal where the rules are. */
+uint64_t tutti_tune_hash(const tutti_tune_t *tune);
+
 #endif

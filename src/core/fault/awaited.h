@@ -5,35 +5,13 @@
 #ifndef TUTTI_CORE_AWAITED_H
 #define TUTTI_CORE_AWAITED_H
 
-#include <stdint.h>
+#include "core/objects/awaited.h"
 
-#define TUTTI_MAX_AWAITED 16
-#define TUTTI_RANKS_TEXT  (TUTTI_MAX_AWAITED * 12 + 8)
+#define TUTTI_RANKS_TEXT (TUTTI_MAX_AWAITED * 12 + 8)
 
 struct tutti_proc;
 struct tutti_report;
 struct tutti_request;
-
-/* A rank that has not come to a call, or does not answer. */
-typedef struct tutti_straggler {
-    uint32_t rank;
-    float    seconds; /* For so long. 0 where none is known. */
-} tutti_straggler_t;
-
-typedef struct tutti_awaited_rank {
-    uint32_t rank;
-    double   missing_since;   /* 0 if it has answered the last question from within a call. */
-    tutti_straggler_t behind; /* What it said then. */
-} tutti_awaited_rank_t;
-
-typedef struct tutti_awaited {
-    unsigned             count;
-    tutti_awaited_rank_t list[TUTTI_MAX_AWAITED];
-} tutti_awaited_t;
-
-/* Lists some of the team's ranks that the request is known to wait for. */
-unsigned tutti_awaited_ranks(const struct tutti_request *request,
-                             uint32_t                    ranks[TUTTI_MAX_AWAITED]);
 
 /* The same, of only those whose transport holds a message of the request. */
 unsigned tutti_awaited_entangled(const struct tutti_request *request,

@@ -5,7 +5,7 @@
 #include "core/coll/transfer.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -3,7 +3,8 @@
 #define TUTTI_CORE_CONTROL_H
 
 #include "core/fault/awaited.h"
-#include "core/team/team.h"
+#include "core/fault/notice.h"
+#include "core/wireup/members.h"
 
 /* What a member knows of one of its calls. */
 typedef struct tutti_report {
@@ -44,9 +45,6 @@ void tutti_control_invite(ucc_team_h team, tutti_proc_t *to,
 /* Tells a peer how long we have waited for it, which gives its machine something to acknowledge.
  * Returns false, and sends nothing, if an earlier message to it has yet to leave. */
 bool tutti_control_ping(tutti_transport_t *transport, tutti_proc_t *to, double waited);
-
-/* Asks a member to drop the messages of the call that has this header. */
-void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, const tutti_header_t *header);
 
 /* Tells log2(size) members on either side of the team's loss. Each passes it on, so all hear. */
 void tutti_control_spread_loss(ucc_team_h team);

@@ -6,7 +6,7 @@
 #include "core/fault/jam.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
 #include <math.h>
 #include <string.h>
@@ -68,7 +68,7 @@ static void detector_visit(ucc_team_h team, const tutti_proc_t *proc)
     if (rank == TUTTI_NO_RANK)
         return;
     if (team->pulses && proc->fate == TUTTI_PROC_DEAD) /* It holds no shared memory any more. */
-        TUTTI_RELEASE(team->pulses[rank].ended, UINT64_MAX);
+        tutti_pulse_stop(&team->pulses[rank]);
     if (proc->outage.link.path[0])
         memcpy(loss.path, proc->outage.link.path, sizeof(loss.path));
     detector_record(team, rank, &loss);
@@ -95,10 +95,7 @@ void tutti_detector_apply(ucc_team_h team)
          (team->status == UCC_INPROGRESS && team->setup->since == 0)))
         return;
 
-    if (team->status == UCC_INPROGRESS)
-        tutti_setup_fail(team, tutti_detector_report(team));
-    else
-        tutti_requests_fail(team, tutti_detector_report);
+    tutti_team_fail(team, tutti_detector_report);
 }
 
 ucc_status_t tutti_detector_report(ucc_team_h team)
@@ -333,4 +330,9 @@ void tutti_detector_suspect(ucc_team_h team)
         if (proc && proc->fate != TUTTI_PROC_ALIVE && !tutti_proc_leaves(proc))
             tutti_detector_give_up(team, proc, INFINITY);
     }
+}
+
+void tutti_detector_init(ucc_team_h team)
+{
+    team->dead_rank = TUTTI_NO_RANK;
 }

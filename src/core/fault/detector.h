@@ -3,7 +3,10 @@
 #ifndef TUTTI_CORE_DETECTOR_H
 #define TUTTI_CORE_DETECTOR_H
 
-#include "core/team/team.h"
+#include "core/fault/notice.h"
+#include "core/wireup/members.h"
+
+void tutti_detector_init(ucc_team_h team);
 
 /* If a member has aborted the team or is lost, says so and returns the error. */
 ucc_status_t tutti_detector_explain(ucc_team_h team);

@@ -2,7 +2,7 @@
 #include "core/fault/jam.h"
 
 #include "core/fault/watchdog.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
 #define JAM_CAUSE "a process has died while it wrote to a transport's shared queue"
 
@@ -15,9 +15,10 @@ bool tutti_jam_among(ucc_team_h team)
     return false;
 }
 
-ucc_status_t tutti_jam_report(void)
+ucc_status_t tutti_jam_report(ucc_team_h team)
 {
-    return tutti_fail(UCC_ERR_NO_RESOURCE, "a team cannot be made this time, since " JAM_CAUSE);
+    return tutti_team_error(team, UCC_ERR_NO_RESOURCE,
+                            "a team cannot be made this time, since " JAM_CAUSE);
 }
 
 static void jam_divert(tutti_proc_t *proc)
@@ -64,12 +65,12 @@ static void jam_declare(ucc_context_h context)
         TUTTI_RELEASE(((tutti_segment_head_t *)context->segment.base)->jammed, true);
     TAILQ_FOREACH (team, &context->teams, entry) {
         if (team->status == UCC_INPROGRESS && team->setup->step > TUTTI_SETUP_RECEIVE)
-            tutti_setup_fail(team, tutti_jam_report());
+            tutti_team_fail(team, tutti_jam_report);
         if (team->status != UCC_OK || team->inner ||
             !(jam_affects(team) || jam_affects(team->subteams[TUTTI_SUBTEAM_MACHINE])))
             continue;
         if (team->dead_rank != TUTTI_NO_RANK)
-            tutti_requests_fail(team, tutti_detector_report);
+            tutti_team_fail(team, tutti_detector_report);
         else
             tutti_abort_begin(team, JAM_CAUSE);
     }

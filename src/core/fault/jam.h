@@ -7,13 +7,7 @@
 #ifndef TUTTI_CORE_JAM_H
 #define TUTTI_CORE_JAM_H
 
-#include "core/team/team.h"
-
-static inline bool tutti_jam_at(const tutti_proc_t *proc)
-{
-    const tutti_segment_head_t *head = (const tutti_segment_head_t *)proc->segment.base;
-    return proc->jammed || (head && TUTTI_ACQUIRE(head->jammed)); /* Partner: jam_declare. */
-}
+#include "core/wireup/members.h"
 
 /* Whether we or a local member are jammed. */
 bool tutti_jam_among(ucc_team_h team);
@@ -25,6 +19,6 @@ void tutti_jam_check(ucc_context_h context);
 void tutti_jam_notice(tutti_proc_t *proc);
 
 /* Logs why a team cannot be made, and returns the error. */
-ucc_status_t tutti_jam_report(void);
+ucc_status_t tutti_jam_report(ucc_team_h team);
 
 #endif

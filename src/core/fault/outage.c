@@ -7,7 +7,7 @@
 #include "core/fault/outage.h"
 
 #include "core/fault/watchdog.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
 #include <math.h>
 #include <unistd.h>

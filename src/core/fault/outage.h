@@ -3,7 +3,7 @@
 #ifndef TUTTI_CORE_OUTAGE_H
 #define TUTTI_CORE_OUTAGE_H
 
-#include "core/team/team.h"
+#include "core/wireup/members.h"
 
 /* Looks at the links to the peers that we wait for, or that wait for us, at most every 250 ms. */
 void tutti_outage_check(ucc_context_h context, double now);

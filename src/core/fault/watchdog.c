@@ -8,7 +8,7 @@
 #include "core/coll/hierarchy.h"
 #include "core/coll/run.h"
 #include "core/coll/transfer.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
 #include <math.h>
 
@@ -88,7 +88,7 @@ static ucc_status_t watchdog_blame(tutti_request_t *request, uint32_t rank, uint
         return UCC_ERR_IO_ERROR;
     if (culprit && culprit <= team->size)
         rank = culprit - 1;
-    request->culprit = rank + 1;
+    tutti_request_blame(request, rank);
     tutti_fail(status, "%s fails on rank %u, since rank %u (host %s, pid %d) %s%s",
                tutti_coll_name(request->call.type), team->rank, rank,
                tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid, deed,
@@ -157,14 +157,19 @@ void tutti_watchdog_answer(ucc_team_h team, uint32_t rank, const tutti_key_t *ke
 {
     tutti_request_t *request = tutti_request_find(team, key);
     const uint64_t   seq     = key->seq;
-    team->members[rank].left |= report->left;
+    for (tutti_request_t *other = TAILQ_FIRST(&team->tagged); other && report->left;
+         other                  = TAILQ_NEXT(other, entry)) {
+        if (other->state == TUTTI_REQUEST_TRANSFER && other->transfer->rank == rank &&
+            other->deserted_at == 0)
+            other->deserted_at = tutti_now();
+    }
     if (!request)
         return;
     if (request->hold_until != 0 && watchdog_differs(request, &report->record)) {
         watchdog_say_mismatch(request, rank, &report->record);
         tutti_request_explain(request);
     }
-    request->hold_until = 0;
+    tutti_request_hold(request, 0);
     if (request->failure)
         return;
     tutti_awaited_hear(request, rank, report);
@@ -194,7 +199,7 @@ ucc_status_t tutti_watchdog_mismatch(tutti_request_t *request, uint32_t rank, ui
             return UCC_ERR_INVALID_PARAM; /* tutti_watchdog_explain shows both calls. */
     } else {
         tutti_control_ask(request, rank);
-        request->hold_until = tutti_now() + WATCHDOG_ANSWER_SECONDS;
+        tutti_request_hold(request, tutti_now() + WATCHDOG_ANSWER_SECONDS);
     }
     return tutti_fail(UCC_ERR_INVALID_PARAM, "rank %u's arguments do not match rank %u's %s", rank,
                       team->rank, tutti_signature_text(request->signature, text));
@@ -246,18 +251,14 @@ static ucc_status_t watchdog_aborted(const tutti_request_t *request, double now)
 /* A send or a receive fails in the same way once its peer has destroyed the team. */
 static ucc_status_t watchdog_deserted(tutti_request_t *request, double now)
 {
-    ucc_team_h        team     = request->team;
-    tutti_transfer_t *transfer = request->transfer;
-    if (transfer->rank == TUTTI_ANY_RANK ||
-        !(team->pulses ? tutti_report_read(team, transfer->rank, 0).left
-                       : team->members[transfer->rank].left))
-        return UCC_OK;
-    if (transfer->deserted_at == 0)
-        transfer->deserted_at = now;
-    return now < transfer->deserted_at + WATCHDOG_ANSWER_SECONDS
+    ucc_team_h     team = request->team;
+    const uint32_t rank = request->transfer->rank;
+    if (request->deserted_at == 0 && team->pulses && rank != TUTTI_ANY_RANK &&
+        tutti_report_read(team, rank, 0).left)
+        request->deserted_at = now;
+    return request->deserted_at == 0 || now < request->deserted_at + WATCHDOG_ANSWER_SECONDS
                ? UCC_OK
-               : watchdog_blame(request, transfer->rank, 0, UCC_ERR_IO_ERROR,
-                                "has destroyed the team", "");
+               : watchdog_blame(request, rank, 0, UCC_ERR_IO_ERROR, "has destroyed the team", "");
 }
 
 static void watchdog_peers(tutti_request_t *request, double now, unsigned *asking)
@@ -289,7 +290,8 @@ static void watchdog_peers(tutti_request_t *request, double now, unsigned *askin
         tutti_control_ask(request, ranks[i]);
 }
 
-void tutti_watchdog_time_out(tutti_request_t *request, const char *what)
+/* Fails a request with a line that has `what` and the ranks that it waits for. */
+static void watchdog_time_out(tutti_request_t *request, const char *what)
 {
     char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
     tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s %.200s, waiting for %s", request->team->rank,
@@ -321,18 +323,23 @@ static bool watchdog_request(tutti_request_t *request, double now, unsigned *ask
     if (!request->failure && !isinf(request->timeout) && now > request->deadline) {
         char what[64];
         snprintf(what, sizeof(what), "has timed out after %g s", request->timeout);
-        tutti_watchdog_time_out(request, what);
+        watchdog_time_out(request, what);
         return false;
     }
     if (request->state == TUTTI_REQUEST_QUEUED)
         return false;
     if (request->since == 0) {
-        request->since         = now;
+        tutti_request_stands_still(request, now);
+        request->recalling     = false;
+        request->deserted_at   = 0;
         request->ask_at        = 0;
         request->said_late     = false;
         request->awaited.count = 0;
         return false;
     }
+    if (request->failure && !request->recalling)
+        request->ask_at = 0;
+    request->recalling = request->failure;
     if (!request->failure)
         watchdog_peers(request, now, asking);
     else if (tutti_watchdog_time_to_ask(request->team, request->since, &request->ask_at, now))
@@ -358,8 +365,6 @@ static bool watchdog_team(ucc_team_h team, double now)
     bool     stalled = team->status == UCC_INPROGRESS;
     unsigned asking  = 0;
 
-    if (stalled)
-        tutti_setup_watch(team, now);
     tutti_detector_apply(team);
     if (now < team->watch_at)
         return true;
@@ -373,35 +378,39 @@ static bool watchdog_team(ucc_team_h team, double now)
     return stalled;
 }
 
+#define WATCHDOG_LOST_MESSAGE "there was no memory for a message"
+
+static ucc_status_t watchdog_report_lost(ucc_team_h team)
+{
+    return tutti_team_error(team, UCC_ERR_NO_MEMORY,
+                            "a team cannot be made, since " WATCHDOG_LOST_MESSAGE);
+}
+
 /* Nobody sends it again, and we cannot tell which call waits for it. */
 static void watchdog_lose_message(ucc_context_h context)
 {
-    static const char cause[] = "there was no memory for a message";
-    ucc_team_h        team;
-    context->messages.lost = false;
+    ucc_team_h team;
     TAILQ_FOREACH (team, &context->teams, entry) {
         if (team->status == UCC_INPROGRESS)
-            tutti_setup_fail(
-                team, tutti_fail(UCC_ERR_NO_MEMORY, "a team cannot be made, since %s", cause));
+            tutti_team_fail(team, watchdog_report_lost);
         else if (team->status == UCC_OK && team->size > 1 && !team->inner)
-            tutti_abort_begin(team, cause);
+            tutti_abort_begin(team, WATCHDOG_LOST_MESSAGE);
     }
 }
 
-void tutti_watchdog_tick(ucc_context_h context)
+void tutti_watchdog_tick(ucc_context_h context, double now)
 {
-    const double now     = tutti_now();
-    const bool   flowing = context->calls != context->calls_at_tick;
-    bool         stalled = false;
-    ucc_team_h   team;
+    const bool flowing = context->calls != context->calls_at_tick;
+    bool       stalled = false;
+    ucc_team_h team;
 
     context->calls_at_tick = context->calls;
     TAILQ_FOREACH (team, &context->busy, busy_entry)
         stalled |= watchdog_team(team, now);
-    tutti_teams_reap(context);
+
     tutti_runs_reap(context);
     tutti_messages_sweep(context);
-    if (context->messages.lost)
+    if (tutti_messages_take_loss(context))
         watchdog_lose_message(context);
     /* The rest makes system calls. While calls flow on one machine, nobody needs it. */
     if (flowing && !stalled && SLIST_EMPTY(&context->remote) && !context->losses &&
@@ -413,4 +422,20 @@ void tutti_watchdog_tick(ucc_context_h context)
         tutti_detector_probe(context, now);
     if (context->losses)
         tutti_detector_settle(context, now);
+}
+
+ucc_status_t tutti_request_cancel(ucc_coll_req_h handle, const char *reason)
+{
+    tutti_request_t *request = (tutti_request_t *)handle;
+    if (!request)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: the request is NULL", __func__);
+    ucc_context_h context = request->team->context;
+    if (!context || context->forked)
+        return UCC_OK;
+    tutti_context_lock(context);
+    if (request->state > TUTTI_REQUEST_IDLE && request->state < TUTTI_REQUEST_ENDED &&
+        !request->failure)
+        watchdog_time_out(request, reason ? reason : "has been cancelled");
+    tutti_context_leave(context);
+    return UCC_OK;
 }

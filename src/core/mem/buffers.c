@@ -1,8 +1,8 @@
 /* The used bytes of a buffer decide everything here. Its base may lie anywhere. */
 #include "core/mem/buffers.h"
 
-#include "core/coll/recorder.h"
 #include "core/mem/memory.h"
+#include "utils/names.h"
 
 typedef struct {
     uintptr_t begin, end;

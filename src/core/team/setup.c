@@ -4,6 +4,7 @@
  * it lacks. So nobody waits for a descriptor before the first exchange has shown that it was sent.
  */
 #include "core/team/setup.h"
+#include "core/coll/schedule.h"
 
 #include "core/coll/hierarchy.h"
 #include "core/fault/jam.h"
@@ -407,7 +408,7 @@ static ucc_status_t setup_agree(ucc_team_h team)
         team->notice   = (tutti_notice_t *)team->segment.base;
         team->sleepers = (uint32_t *)(team->notice + 1);
         team->pulse    = &team->pulses[team->rank];
-        team->recorder = &team->recorders[team->rank];
+
     } else if (team->size > 1) { /* The exchanges have connected us to these two. */
         tutti_detector_watch(team, (team->rank + 1) % team->size);
         tutti_detector_watch(team, (team->rank + team->size - 1) % team->size);
@@ -443,7 +444,7 @@ static ucc_status_t setup_test(ucc_team_h team)
         }
     }
     tutti_select_build(team);
-    tutti_hierarchy_share_recorder(team);
+
     return UCC_OK;
 }
 
@@ -471,7 +472,7 @@ bool tutti_setup_advance(ucc_team_h team)
         if (setup->step == TUTTI_SETUP_TEST || !team->size) {
             tutti_setup_free(team);
             team->status = UCC_OK;
-            team->fast   = team->size && !team->hierarchy && !team->context->trace;
+            tutti_schedule_open(team);
             return true;
         }
         setup->step++;

@@ -197,7 +197,7 @@ void tutti_setup_watch(ucc_team_h team, double now)
     }
     tutti_detector_find(team);
     if (team->dead_rank == TUTTI_NO_RANK && team->exchange.exposed && tutti_jam_among(team)) {
-        tutti_setup_fail(team, tutti_jam_report());
+        tutti_setup_fail(team, tutti_jam_report(team));
         return;
     }
     tutti_detector_give_up(team, awaited, now);

@@ -8,9 +8,7 @@
 #include "core/fault/watchdog.h"
 #include "core/hooks.h"
 #include "core/team/setup.h"
-#include "utils/hash.h"
 
-#include <search.h>
 #include <stdlib.h>
 
 static void team_free_tables(ucc_team_h team)
@@ -38,49 +36,23 @@ ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size)
         free(team);
         return NULL;
     }
-    team->context           = context;
-    team->status            = UCC_INPROGRESS;
-    team->size              = size;
-    team->dead_rank         = TUTTI_NO_RANK;
-    team->next_write        = team;
-    team->pulse             = &team->own_pulse;
-    team->sleepers          = &team->own_sleepers;
-    team->recorder          = &team->own_recorder;
+    team->context = context;
+    team->status  = UCC_INPROGRESS;
+    team->size    = size;
+
+    team->next_write = team;
+    team->pulse      = &team->own_pulse;
+    team->sleepers   = &team->own_sleepers;
+
     team->notice            = &team->own_notice;
     team->outstanding_colls = UINT64_MAX;
-    TAILQ_INIT(&team->ordered);
-    TAILQ_INIT(&team->tagged);
-    TAILQ_INIT(&team->ready);
+    tutti_schedule_init(team);
+    tutti_detector_init(team);
     TAILQ_INSERT_TAIL(&context->teams, team, entry);
     return team;
 }
 
-void tutti_team_ring_members(ucc_team_h team)
-{
-    for (uint32_t rank = 0; rank < team->size; rank++)
-        tutti_doorbell_ring(team->members[rank].proc);
-}
-
-ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number)
-{
-    uint64_t *const *found = tfind(&number, &context->numbered_teams, tutti_compare_ids);
-    return found ? TUTTI_OWNER(*found, struct ucc_team, number) : NULL;
-}
-
-/* Numbers come round again only after 2^32 teams, so a late message meets no new team. */
-ucc_status_t tutti_team_take_number(ucc_team_h team)
-{
-    ucc_context_h context = team->context;
-    do
-        team->number = ++context->last_number;
-    while (!team->number || tutti_team_numbered(context, team->number));
-    if (tsearch(&team->number, &context->numbered_teams, tutti_compare_ids))
-        return UCC_OK;
-    team->number = 0;
-    return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team of %u", team->size);
-}
-
-bool tutti_hook_message_wanted(ucc_context_h context, const tutti_key_t *key)
+bool tutti_message_wanted(ucc_context_h context, const tutti_key_t *key)
 {
     if (key->kind == TUTTI_KEY_SETUP)
         return !tutti_setup_failure(context->self, key->seq);
@@ -92,13 +64,6 @@ bool tutti_hook_message_wanted(ucc_context_h context, const tutti_key_t *key)
     if (team && key->kind == TUTTI_KEY_ORDERED)
         return key->seq > team->pulse->ended;
     return team || key->kind == TUTTI_KEY_CONTROL;
-}
-
-/* Nobody would send it again, so what waits for it must not wait on. */
-void tutti_message_lost(ucc_context_h context, const tutti_header_t *header)
-{
-    if (header->key.kind != TUTTI_KEY_CONTROL)
-        context->messages.lost = true;
 }
 
 /* Returns whether every TL, and the set-up's messages, have let go of the team. */
@@ -134,14 +99,6 @@ static void team_strip(ucc_team_h team)
     tutti_team_collect(team);
 }
 
-void tutti_team_collect(ucc_team_h team)
-{
-    if (team->context || !team->destroyed || team->requests)
-        return;
-    tutti_requests_free(team);
-    free(team);
-}
-
 static void team_reap(ucc_team_h team)
 {
     if (!team_release(team, false))
@@ -154,17 +111,13 @@ static void team_reap(ucc_team_h team)
 static void team_leave(ucc_team_h team)
 {
     ucc_context_h context = team->context;
-    if (team->busy)
-        TAILQ_REMOVE(&context->busy, team, busy_entry);
-    team->busy = false;
+    tutti_team_rest(team);
     tutti_team_sleep_on(team, false);
-    if (team->number)
-        tdelete(&team->number, &context->numbered_teams, tutti_compare_ids);
-    context->messages.stale = true;
+    tutti_team_give_up_number(team);
     if (!team->pulses && team->id)
         tutti_control_depart(team);
     tutti_outage_depart(team);
-    TUTTI_RELEASE(team->pulse->ended, UINT64_MAX);
+    tutti_pulse_stop(team->pulse);
     TAILQ_REMOVE(&context->teams, team, entry);
     TAILQ_INSERT_TAIL(&context->retiring, team, entry);
 }
@@ -183,12 +136,28 @@ void tutti_team_retire(ucc_team_h team)
     team_reap(team);
 }
 
-void tutti_teams_reap(ucc_context_h context)
+void tutti_teams_tick(ucc_context_h context)
 {
+    const double now = tutti_now();
     for (ucc_team_h team = TAILQ_FIRST(&context->retiring), next; team; team = next) {
         next = TAILQ_NEXT(team, entry);
         team_reap(team);
     }
+    for (ucc_team_h team = TAILQ_FIRST(&context->busy); team; team = TAILQ_NEXT(team, busy_entry)) {
+        if (team->status == UCC_INPROGRESS)
+            tutti_setup_watch(team, now);
+    }
+    tutti_watchdog_tick(context, now);
+}
+
+void tutti_team_fail(ucc_team_h team, ucc_status_t (*report)(ucc_team_h))
+{
+    if (team->status == UCC_INPROGRESS) {
+        tutti_setup_fail(team, report(team));
+        return;
+    }
+    team->status = UCC_ERR_IO_ERROR;
+    tutti_requests_fail(team, report);
 }
 
 /* Destruction is local, so it needs no peer and ends at once. */

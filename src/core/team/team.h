@@ -1,178 +1,21 @@
-/* A team: its members, what they have agreed, and the order of its calls. */
-#ifndef TUTTI_CORE_TEAM_H
-#define TUTTI_CORE_TEAM_H
+/* A team's life. */
+#ifndef TUTTI_CORE_TEAM_TEAM_H
+#define TUTTI_CORE_TEAM_TEAM_H
 
-#include "core/coll/detach.h"
-#include "core/coll/recorder.h"
-#include "core/coll/select.h"
-#include "core/fault/abort.h"
-#include "core/team/label.h"
 #include "core/team/service.h"
-
-#define TUTTI_NO_RANK   UINT32_MAX
-#define TUTTI_MAX_RANKS (1U << 20)
-
-/* A TL's direct side within one team. */
-typedef struct tutti_team_tl {
-    const tutti_tl_t      *tl; /* NULL where the team does without it. */
-    void                  *state;
-    tutti_transport_t     *transport;
-    uint32_t               polls;   /* The transports that its calls need polled. */
-    unsigned               running; /* Its calls that are under way. */
-    tutti_tl_team_params_t params;
-} tutti_team_tl_t;
-
-/* Short calls have one pair of subteams and long calls another, so neither waits for the other. */
-typedef enum {
-    TUTTI_SUBTEAM_MACHINE,
-    TUTTI_SUBTEAM_LEADERS,
-    TUTTI_SUBTEAM_LONG_MACHINE,
-    TUTTI_SUBTEAM_LONG_LEADERS,
-    TUTTI_SUBTEAMS
-} tutti_subteam_t;
-
-struct ucc_team {
-    ucc_context_h context; /* NULL once that has been destroyed. */
-    ucc_status_t  status;  /* UCC_INPROGRESS while it is being made; an error is final. */
-    uint32_t      rank, size;
-    bool          busy;    /* It is on the context's list. */
-    bool          fast;    /* It works, and has no hierarchy, trace or GPU to look after. */
-    bool          saw_gpu; /* Some call had a buffer that is not the host's. */
-
-    /* Ordered calls start in their order, and end in any. A refused call has a number too. */
-    uint64_t seq;
-    uint32_t history; /* A hash of the numbers of those that have failed. */
-    unsigned running; /* Those that have started and not ended. */
-    uint32_t polls;   /* The transports that open calls wait for. */
-    TAILQ_HEAD(tutti_requests, tutti_request) ordered, tagged, ready;
-    struct tutti_request *head;     /* The first that has yet to find who serves it. */
-    uint64_t              pass;     /* Counts the walks through `ready`. */
-    struct tutti_request *spare;    /* A stack. */
-    unsigned              requests; /* That the caller has not finalized. */
-    const void           *next_write;
-    tutti_pulse_t        *pulse;
-    tutti_recorder_t     *recorder;
-    uint32_t *sleepers; /* The members that sleep on it. Off one machine, it is `own_sleepers`. */
-    const tutti_route_t
-        *routes[TUTTI_COLL_TYPE_COUNT]; /* Each leads to a run that ends at SIZE_MAX. */
-    struct tutti_hierarchy *hierarchy;  /* NULL where every call goes flat. */
-    struct tutti_layout    *layout; /* NULL on one machine, or if no machine has several ranks. */
-    TAILQ_ENTRY(ucc_team) busy_entry, entry;
-
-    uint64_t           id;
-    tutti_member_t    *members;
-    uint64_t          *eps;
-    bool               one_machine;
-    bool               detour;           /* Some member was jammed when it was made. */
-    uint32_t           direct, messages; /* Masks of the context's transports. */
-    tutti_transport_t *service;
-    tutti_team_tl_t   *tls; /* By transport. */
-    tutti_route_t     *route_table;
-    uint64_t number; /* Ours for it, in the keys of the messages that we get. 0 until it has one. */
-
-    /* On one machine, every member's pulse and recorder. Else these are NULL, and ours lie below.
-     */
-    tutti_segment_t   segment;
-    tutti_pool_t     *pool; /* Rank 0's, where the segment is a piece of that. */
-    uint32_t          pool_page;
-    tutti_pulse_t    *pulses;
-    tutti_recorder_t *recorders;
-    tutti_notice_t   *notice; /* Shared there too, and else `own_notice`. */
-    tutti_notice_t    own_notice;
-    tutti_pulse_t     own_pulse;
-    uint32_t          own_sleepers;
-    bool              slept_on; /* We count among the sleepers. */
-    tutti_recorder_t  own_recorder;
-
-    ucc_team_h subteams[TUTTI_SUBTEAMS]; /* The hierarchy's. Only a leader has all. */
-
-    struct tutti_setup *setup; /* While it is being made. */
-    tutti_exchange_t    exchange;
-    tutti_match_table_t sequences;
-    uint64_t            splits; /* Calls of ucc_team_create_from_parent on it. */
-
-    uint32_t     dead_rank; /* The first member that it has lost, */
-    tutti_loss_t loss;      /* and how. */
-    bool         inner;     /* A subteam. The whole team speaks for it. */
-    bool         aborted;   /* By this rank. */
-    bool         destroyed; /* By the caller. */
-    double       watch_at, said_late_at;
-    uint64_t     sweep_at; /* The last failed call, while its messages may lie about. */
-
-    tutti_detached_t detached;
-    tutti_label_t   *label; /* NULL until the client names the team. */
-
-    bool                 roots_are_endpoints; /* Of the context. See open_mpi.h. */
-    ucc_post_ordering_t  ordering;
-    ucc_ep_range_type_t  ep_range;
-    ucc_coll_sync_type_t sync_type;
-    uint64_t             outstanding_colls;
-    ucc_mem_map_params_t mem_params;
-};
-
-static inline void tutti_team_wake(ucc_team_h team)
-{
-    if (!team->busy) {
-        team->busy = true;
-        TAILQ_INSERT_TAIL(&team->context->busy, team, busy_entry);
-    }
-}
-
-void tutti_team_ring_members(ucc_team_h team);
-
-/* We have done something that members may be waiting for. Partner: tutti_team_sleep_on. */
-static inline void tutti_team_ring(ucc_team_h team)
-{
-    if (TUTTI_UNLIKELY(__atomic_load_n(team->sleepers, __ATOMIC_RELAXED)))
-        tutti_team_ring_members(team);
-}
-
-static inline void tutti_team_sleep_on(ucc_team_h team, bool asleep)
-{
-    if (team && team->pulses && team->slept_on != asleep) {
-        __atomic_fetch_add(team->sleepers, asleep ? 1 : UINT32_MAX, __ATOMIC_SEQ_CST);
-        team->slept_on = asleep;
-    }
-}
-
-/* The team in whose shared memory this machine's members keep their recorders, or NULL. */
-static inline ucc_team_h tutti_team_local(ucc_team_h team)
-{
-    ucc_team_h local = team->hierarchy ? team->subteams[TUTTI_SUBTEAM_MACHINE] : team;
-    return local->pulses ? local : NULL;
-}
-
-static inline const tutti_address_t *tutti_team_address(ucc_team_h team, uint32_t rank)
-{
-    return team->members[rank].proc->address;
-}
+#include "core/wireup/members.h"
 
 /* The calls below are made under the context's lock. */
 
 /* A team with room for `size` members, none of them set. */
 ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size);
 
-/* Starts a team of some of `parent`'s ranks, among them ours. It is made as progress goes on, until
- * its `status` says otherwise. `purpose` tells apart one parent's teams of the same members. */
-ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
-                                   uint64_t purpose, ucc_team_h *team);
-
-/* Gives it a number that no other team of the context has. */
-ucc_status_t tutti_team_take_number(ucc_team_h team);
-/* The team that has this number, or NULL. */
-ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number);
-
 /* Ends the caller's hold on a team that runs no call. */
 void tutti_team_retire(ucc_team_h team);
 
-/* Frees a destroyed team's remains once its last request is gone. */
-void tutti_team_collect(ucc_team_h team);
-
-/* Logs why `caller` cannot use the team, and returns the status. */
-ucc_status_t tutti_team_refuse(ucc_team_h team, const char *caller);
-
-/* Frees the retiring teams that nothing needs any more. */
-void tutti_teams_reap(ucc_context_h context);
+/* Every few milliseconds: frees the retiring teams that nothing needs any more, and looks at the
+ * creations and calls that stand still. */
+void tutti_teams_tick(ucc_context_h context);
 
 /* The context is ending. The first call comes before its transports go, and the second after. */
 void tutti_teams_end(ucc_context_h context);

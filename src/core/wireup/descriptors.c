@@ -1,6 +1,6 @@
 #include "core/wireup/descriptors.h"
 
-#include "core/team/team.h"
+#include "core/wireup/members.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* A doorbell is a socket and not a futex, so that one ppoll takes it with UCX's descriptor. */
 #include "core/wireup/doorbell.h"
 
-#include "core/context.h"
+#include "core/wireup/transport.h"
 #include "utils/hash.h"
 
 #include <inttypes.h>
@@ -106,4 +106,11 @@ void tutti_doorbell_ring_own(ucc_context_h context)
         doorbell_send(doorbell->fd, context->id);
     doorbell->listened = false;
     pthread_cond_broadcast(&doorbell->news);
+}
+
+void tutti_doorbell_count_waiter(ucc_context_h context, int change)
+{
+    if (!context->doorbell.waiters)
+        context->doorbell.ends = context->ends;
+    context->doorbell.waiters += (unsigned)change;
 }

@@ -25,6 +25,9 @@ void tutti_doorbell_close(tutti_doorbell_t *doorbell);
 /* From now on local peers ring, or no longer. Returns false if we have no doorbell. */
 bool tutti_doorbell_set(ucc_context_h context, bool asleep);
 
+/* A thread begins or ends a sleep from which any request's end should wake it. */
+void tutti_doorbell_count_waiter(ucc_context_h context, int change);
+
 /* These two let go of the lock while they sleep. `fds` has room for one more. */
 void tutti_doorbell_sleep(ucc_context_h context, struct pollfd *fds, unsigned count,
                           double seconds);

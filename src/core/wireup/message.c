@@ -2,8 +2,8 @@
  * else the transport's offer. */
 #include "core/wireup/message.h"
 
-#include "core/context.h"
 #include "core/hooks.h"
+#include "core/wireup/transport.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -148,10 +148,10 @@ bool tutti_message_arrived(ucc_context_h context, void *state, const tutti_arriv
     while (transport->state != state)
         transport++;
     if (key->kind == TUTTI_KEY_SEND && !arrival->offer)
-        tutti_hook_send_arrived(context, transport, &arrival->header);
+        tutti_transfer_arrived(context, transport, &arrival->header);
     if (posted) {
         message_deliver(message_unpost(messages, posted), transport, arrival);
-    } else if (!messages->closed && tutti_hook_message_wanted(context, key)) {
+    } else if (!messages->closed && tutti_message_wanted(context, key)) {
         return message_keep(messages, transport, arrival, hash);
     } else if (arrival->offer) {
         transport->tl->drop(state, NULL, arrival->offer);
@@ -195,7 +195,7 @@ void tutti_messages_drop(ucc_context_h context, const tutti_header_t *header)
         next                   = tutti_match_after(&messages->early, match);
         its.key.part           = header ? header->key.part : its.key.part;
         if (header ? memcmp(&its, header, sizeof(its)) != 0
-                   : !messages->closed && tutti_hook_message_wanted(context, &its.key))
+                   : !messages->closed && tutti_message_wanted(context, &its.key))
             continue;
         tutti_match_remove(&messages->early, match);
         if (early->arrival.offer)
@@ -235,4 +235,23 @@ void tutti_messages_free(ucc_context_h context)
     tutti_match_free(&context->messages.posted);
     tutti_match_free(&context->messages.early);
     free(context->messages.spare);
+}
+
+void tutti_messages_mark_stale(ucc_context_h context)
+{
+    context->messages.stale = true;
+}
+
+/* Nobody would send it again, so what waits for it must not wait on. */
+void tutti_message_lost(ucc_context_h context, const tutti_header_t *header)
+{
+    if (header->key.kind != TUTTI_KEY_CONTROL)
+        context->messages.lost = true;
+}
+
+bool tutti_messages_take_loss(ucc_context_h context)
+{
+    const bool lost        = context->messages.lost;
+    context->messages.lost = false;
+    return lost;
 }

@@ -21,7 +21,7 @@ typedef struct tutti_messages {
 typedef struct tutti_member {
     tutti_proc_t *proc;
     uint32_t      number; /* Its own for the team: the `team` of the keys that we send it. */
-    bool          left;   /* It has said that it has destroyed the team. */
+
 } tutti_member_t;
 
 ucc_status_t tutti_messages_open(ucc_context_h context);
@@ -42,7 +42,11 @@ void tutti_messages_abandon(tutti_proc_t *proc, const struct tutti_transport *ja
 
 /* Drops the early messages of all parts of the call that has this header. */
 void tutti_messages_drop(ucc_context_h context, const tutti_header_t *header);
-/* Drops those that tutti_hook_message_wanted turns down, if they are marked `stale`. */
+/* After the first, the second drops those that tutti_message_wanted turns down. */
+void tutti_messages_mark_stale(ucc_context_h context);
 void tutti_messages_sweep(ucc_context_h context);
+
+/* Whether a message has been lost for want of memory since the last question. */
+bool tutti_messages_take_loss(ucc_context_h context);
 
 #endif

@@ -1,6 +1,5 @@
 /* Addresses, the table of peers, and the greeting between local ones. */
-#include "core/coll/select.h"
-#include "core/context.h"
+#include "core/wireup/transport.h"
 #include "utils/hash.h"
 #include "utils/log.h"
 
@@ -41,7 +40,7 @@ ucc_status_t tutti_address_pack(ucc_context_h context)
         if (transport->reason)
             continue;
         *entry++ = (tutti_address_entry_t){.name          = transport->name_hash,
-                                           .tune          = tutti_select_hash(transport->tune),
+                                           .tune          = tutti_tune_hash(transport->tune),
                                            .offset        = (uint32_t)offset,
                                            .bytes         = (uint32_t)transport->attr.address_bytes,
                                            .shared_offset = transport->shared_offset};

@@ -1,6 +1,4 @@
-/* Ends one rank's part in a team, and tells the others why. */
-#include "core/fault/abort.h"
-
+/* The caller's abort: ends a team's calls, or its creation, before it returns. */
 #include "core/coll/schedule.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
@@ -9,48 +7,6 @@
 
 /* For peers to let go of our messages. One that polls takes a few milliseconds. */
 #define ABORT_PATIENCE_SECONDS 1.0
-
-/* Partner: abort_write. */
-static const tutti_notice_t *abort_read(ucc_team_h team)
-{
-    return TUTTI_ACQUIRE(team->notice->by) ? team->notice : NULL;
-}
-
-static void abort_write(tutti_notice_t *to, const tutti_notice_t *notice)
-{
-    if (__atomic_exchange_n(&to->claimed, 1, __ATOMIC_RELAXED))
-        return;
-    to->done = notice->done;
-    snprintf(to->reason, sizeof(to->reason), "%.*s", (int)sizeof(to->reason) - 1, notice->reason);
-    TUTTI_RELEASE(to->by, notice->by);
-}
-
-const tutti_notice_t *tutti_abort_notice(ucc_team_h team)
-{
-    const tutti_notice_t *notice  = abort_read(team);
-    ucc_team_h            machine = team->subteams[TUTTI_SUBTEAM_MACHINE];
-    return notice || !machine ? notice : abort_read(machine);
-}
-
-void tutti_abort_hear(ucc_team_h team, const tutti_notice_t *notice)
-{
-    if (notice->by > team->size || TUTTI_ACQUIRE(team->notice->by))
-        return;
-    abort_write(team->notice, notice);
-    if (team->subteams[TUTTI_SUBTEAM_MACHINE])
-        abort_write(team->subteams[TUTTI_SUBTEAM_MACHINE]->notice, notice);
-    if (team->notice == &team->own_notice)
-        tutti_control_spread_notice(team);
-}
-
-ucc_status_t tutti_abort_report(ucc_team_h team)
-{
-    const tutti_notice_t  *notice  = team->aborted ? &team->own_notice : tutti_abort_notice(team);
-    const tutti_address_t *address = team->members[notice->by - 1].proc->address;
-    return tutti_fail(UCC_ERR_IO_ERROR,
-                      "rank %u of a team of %u (host %s, pid %d) has aborted it: %s",
-                      notice->by - 1, team->size, address->host, address->pid, notice->reason);
-}
 
 static void abort_creation(ucc_team_h team, const char *reason)
 {
@@ -73,7 +29,7 @@ static bool abort_drain(ucc_team_h team)
         if ((!running && tutti_control_flushed(team->context)) || tutti_now() > end)
             return !running;
         tutti_context_poll(team->context, UINT32_MAX);
-        tutti_watchdog_tick(team->context);
+        tutti_teams_tick(team->context);
     }
 }
 
@@ -97,23 +53,6 @@ static void abort_cut_off(ucc_team_h team)
                 abort_close(team->members[ranks[i]].proc);
         }
     }
-}
-
-void tutti_abort_announce(ucc_team_h team, const char *reason)
-{
-    tutti_notice_t notice = {.claimed = 1, .by = 1 + team->rank, .done = team->pulse->done};
-    snprintf(notice.reason, sizeof(notice.reason), "%.*s", (int)sizeof(notice.reason) - 1, reason);
-    if (team->pulses) /* Those who have finished making the team may use it before we do. */
-        abort_write((tutti_notice_t *)team->segment.base, &notice);
-    tutti_abort_hear(team, &notice);
-    team->own_notice = notice;
-}
-
-void tutti_abort_begin(ucc_team_h team, const char *reason)
-{
-    tutti_abort_announce(team, reason);
-    team->aborted = true;
-    tutti_requests_fail(team, tutti_abort_report);
 }
 
 static ucc_status_t abort_calls(ucc_team_h team, const char *reason)

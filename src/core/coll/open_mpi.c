@@ -1,46 +1,15 @@
-#include "core/open_mpi.h"
+#include "core/coll/open_mpi.h"
 
 #include "core/coll/args.h"
 #include "core/coll/request.h"
 #include "core/mem/buffers.h"
-#include "core/team/setup.h"
+#include "core/objects/setup.h"
 
-#include <ucc/api/tutti_ext.h>
-
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Up to here UCC's tree has one level, so that a gather or a scatter takes counts that differ. */
 #define OPEN_MPI_FLAT_RANKS 4
-
-/* A symbol as the code at `address` would find it, though its library was not loaded globally. */
-static void *open_mpi_symbol(const void *address, const char *name)
-{
-    Dl_info info;
-    void *library = dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    void *symbol  = dlsym(library ? library : RTLD_DEFAULT, name);
-    if (library)
-        dlclose(library);
-    return symbol;
-}
-
-bool tutti_open_mpi_detect(const char *prefix, const void *caller)
-{
-    return prefix && (strcmp(prefix, "OMPI") == 0 || strcmp(prefix, "OSHMEM") == 0) &&
-           open_mpi_symbol(caller, "ompi_mpi_comm_world");
-}
-
-/* MPI_Abort would enter our progress again. mpirun ends the other ranks when one exits, and under
- * other launchers they fail on our death. */
-void tutti_open_mpi_abort(void)
-{
-    tutti_print("ending the job, since Open MPI would hang or go on with wrong data after this: %s",
-                tutti_last_error());
-    fflush(stdout);
-    _exit(EXIT_FAILURE);
-}
 
 /* The map's context is the communicator. Open MPI's handles are pointers. */
 bool tutti_open_mpi_spans_jobs(const ucc_team_params_t *params)
@@ -48,16 +17,17 @@ bool tutti_open_mpi_spans_jobs(const ucc_team_params_t *params)
     if (!(params->mask & UCC_TEAM_PARAM_FIELD_EP_MAP) || params->ep_map.type != UCC_EP_MAP_CB)
         return false;
     const void *glue    = (const void *)params->ep_map.cb.cb;
-    const int  *dynamic = open_mpi_symbol(glue, "ompi_comm_num_dyncomm");
+    const int  *dynamic = tutti_open_mpi_symbol(glue, "ompi_comm_num_dyncomm");
     if (dynamic && !*dynamic) /* That spares most jobs a comparison that is quadratic. */
         return false;
 
-    int (*comm_group)(void *, void **)         = open_mpi_symbol(glue, "PMPI_Comm_group");
-    int (*difference)(void *, void *, void **) = open_mpi_symbol(glue, "PMPI_Group_difference");
-    int (*group_size)(void *, int *)           = open_mpi_symbol(glue, "PMPI_Group_size");
-    int (*group_free)(void **)                 = open_mpi_symbol(glue, "PMPI_Group_free");
+    int (*comm_group)(void *, void **) = tutti_open_mpi_symbol(glue, "PMPI_Comm_group");
+    int (*difference)(void *, void *, void **) =
+        tutti_open_mpi_symbol(glue, "PMPI_Group_difference");
+    int (*group_size)(void *, int *) = tutti_open_mpi_symbol(glue, "PMPI_Group_size");
+    int (*group_free)(void **)       = tutti_open_mpi_symbol(glue, "PMPI_Group_free");
     /* A program may have its own copy of ompi_mpi_comm_world. This points at the one in use. */
-    void *const *world = open_mpi_symbol(glue, "ompi_mpi_comm_world_addr");
+    void *const *world = tutti_open_mpi_symbol(glue, "ompi_mpi_comm_world_addr");
     void        *members, *job, *strangers;
     int          count = 0;
     if (!world || !comm_group || !difference || !group_size || !group_free)

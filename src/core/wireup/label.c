@@ -1,7 +1,7 @@
 /* Keeps the client's names for a team and its ranks, and puts them into lines. */
-#include "core/team/label.h"
+#include "core/wireup/label.h"
 
-#include "core/team/team.h"
+#include "core/wireup/members.h"
 
 #include <ucc/api/tutti_ext.h>
 

@@ -1,6 +1,6 @@
 /* The library object, and the settings that it and a context are made from. */
-#ifndef TUTTI_CORE_LIB_H
-#define TUTTI_CORE_LIB_H
+#ifndef TUTTI_CORE_CONFIG_H
+#define TUTTI_CORE_CONFIG_H
 
 #include "core/config/settings.h"
 #include "core/config/tune.h"
@@ -12,9 +12,6 @@ struct ucc_lib_info {
     struct ucc_lib_info *next;
 };
 
-/* Whether the handle came from ucc_init and has not been finalized. */
-bool tutti_lib_is_open(ucc_lib_h lib);
-
 #define TUTTI_BITS_UP_TO(last) (2 * (uint64_t)(last)-1)
 
 /* A client that was built for a later 1.x is served until it sets a bit that we do not know. */
@@ -25,9 +22,6 @@ static inline ucc_status_t tutti_mask_check(const char *where, uint64_t mask, ui
                             where, __builtin_ctzll(mask & ~known), UCC_API_MAJOR, UCC_API_MINOR)
                : UCC_OK;
 }
-
-/* Destroys the contexts that the library still has. It is in context.c. */
-void tutti_contexts_end(ucc_lib_h lib);
 
 /* What a config holds for one component. */
 typedef struct tutti_config_part {

@@ -1,6 +1,7 @@
 /* The calls that start a team: each finds out who the members are, in its own way. */
+#include "core/coll/open_mpi.h"
+#include "core/coll/schedule.h"
 #include "core/fault/watchdog.h"
-#include "core/open_mpi.h"
 #include "core/team/setup.h"
 #include "utils/hash.h"
 

@@ -1,19 +1,9 @@
 /* The notice that a rank leaves when it aborts a team. All of this runs under the context's lock.
  */
-#ifndef TUTTI_CORE_ABORT_H
-#define TUTTI_CORE_ABORT_H
+#ifndef TUTTI_CORE_NOTICE_H
+#define TUTTI_CORE_NOTICE_H
 
-#include <ucc/api/ucc.h>
-
-#define TUTTI_ABORT_REASON_BYTES 240
-
-/* A team keeps its first notice only. On one machine it lies in the team's shared memory. */
-typedef struct tutti_notice {
-    uint32_t claimed; /* By an exchange, before the rest is written. */
-    uint32_t by;      /* 1 + the rank, stored last and with release order. */
-    uint64_t done;    /* The last ordered call that had ended there. */
-    char     reason[TUTTI_ABORT_REASON_BYTES];
-} tutti_notice_t;
+#include "core/objects/team.h"
 
 /* Leaves our notice. */
 void tutti_abort_announce(ucc_team_h team, const char *reason);

@@ -5,24 +5,9 @@
 #ifndef TUTTI_CORE_OPEN_MPI_H
 #define TUTTI_CORE_OPEN_MPI_H
 
-#include "core/config/variables.h"
+#include "core/config/client.h"
 
 struct tutti_request;
-
-/* Whether the code at `caller`, which reads the settings with this prefix, is Open MPI's. */
-bool tutti_open_mpi_detect(const char *prefix, const void *caller);
-
-/* Ends the process, and so the job, for the error that this thread has just logged. */
-_Noreturn void tutti_open_mpi_abort(void);
-
-/* Returns `status`, unless that is an error of this rank alone and the client is Open MPI. */
-static inline ucc_status_t tutti_open_mpi_guard(const tutti_variables_t *variables,
-                                                ucc_status_t             status)
-{
-    if (status < 0 && variables->open_mpi)
-        tutti_open_mpi_abort();
-    return status;
-}
 
 /* Whether the team has processes of another job, as after MPI_Comm_spawn. Its map then gives their
  * ranks in that job, as if they were ours. All members get the same answer. */

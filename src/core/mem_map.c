@@ -1,6 +1,6 @@
 /* Memory maps. Every TL takes ordinary buffers, so a handle holds no registration: it describes the
  * range, in bytes that may be copied to another process and imported there. */
-#include "core/context.h"
+#include "core/wireup/transport.h"
 
 #include <stdlib.h>
 

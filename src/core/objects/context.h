@@ -1,0 +1,145 @@
+/* A context: its transports, the peers that it knows, and its teams. */
+#ifndef TUTTI_CORE_OBJECTS_CONTEXT_H
+#define TUTTI_CORE_OBJECTS_CONTEXT_H
+
+#include "core/config/config.h"
+#include "core/hooks.h"
+#include "core/wireup/doorbell.h"
+#include "core/wireup/fdpass.h"
+#include "core/wireup/keepalive.h"
+#include "core/wireup/message.h"
+#include "core/wireup/pool.h"
+#include "core/wireup/proc.h"
+#include "utils/macros.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#define TUTTI_FAILED_SETUPS 32
+
+/* A TL within one context. */
+typedef struct tutti_transport {
+    const tutti_component_t *component;
+    const tutti_tl_t        *tl;
+    void                    *state;
+    char                    *reason; /* Why it is off here, or NULL. */
+    tutti_tl_attr_t          attr;
+    const struct tutti_tune *tune;
+    uint64_t                 name_hash;
+    size_t                   shared_offset;
+    uint64_t                 served; /* Calls. */
+} tutti_transport_t;
+
+/* A team's creation that has failed. */
+typedef struct tutti_failed_setup {
+    uint64_t     attempt;
+    tutti_loss_t loss; /* If that was the cause. */
+} tutti_failed_setup_t;
+
+/* The context's segment starts with this. */
+typedef struct tutti_segment_head {
+    bool asleep; /* See doorbell.h. */
+    bool said_goodbye;
+    bool jammed; /* See jam.h. */
+    tutti_failed_setup_t
+                 failed_setups[TUTTI_FAILED_SETUPS]; /* A copy, for peers that we cannot answer. */
+    tutti_pool_t pool;
+} tutti_segment_head_t;
+
+struct ucc_context {
+    /* ---- Written by top ---- */
+    bool            threaded;
+    unsigned        idle_polls; /* In a row, while a request waited. */
+    long            tick;       /* The coarse clock's last reading. */
+    pthread_mutex_t lock;
+    struct {
+        pthread_t id;
+        bool      running, stop;
+        bool      idle;    /* It sleeps for long, so each post must wake it. */
+        unsigned  waiters; /* The threads in tutti_request_wait, */
+        uint64_t  waits;   /* and how many have come so far. */
+    } thread;
+    double    quota;                  /* In cores, or 0 until it has been read. */
+    double    spun_since, spun_until; /* A caller of ucc_context_progress has done nothing else. */
+    ucc_lib_h lib;
+    ucc_context_config_h         config;
+    const tutti_core_settings_t *settings;
+    ucc_context_type_t           type;
+    ucc_coll_sync_type_t         sync_type;
+    LIST_ENTRY(ucc_context) entry;
+    bool           closes_at_exit;
+    bool           forked; /* We are a child's copy, and must leave the parent's state alone. */
+    uint64_t       id;
+    tutti_proc_t  *self;
+    tutti_proc_t **endpoints; /* By the context's out-of-band endpoint, if it has one. */
+    uint32_t       n_endpoints;
+
+    /* ---- Written by coll/ ---- */
+    uint32_t wanted;      /* Transports that some waiting request needs polled. */
+    uint64_t calls, ends; /* Started and ended so far. */
+    TAILQ_HEAD(, ucc_team) busy;
+    STAILQ_HEAD(, tutti_request) finished; /* Their callbacks are due. */
+    uint32_t sends;                        /* The number of the callers' last. */
+    SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
+    struct tutti_planner *planner;
+    struct tutti_trace   *trace; /* NULL unless a setting asks for one. */
+    uint64_t              refused;
+    bool                  saw_tags; /* Peers learn of tagged calls only by asking. */
+
+    /* ---- Written by wireup/ ---- */
+    bool               crowded; /* Our local peers and we outnumber our cores. */
+    tutti_doorbell_t   doorbell;
+    unsigned           n_transports;
+    tutti_transport_t  transports[TUTTI_MAX_TLS];
+    tutti_transport_t *service; /* NULL where no transport carries messages. */
+    tutti_address_t   *address;
+    tutti_fdpass_t     fdpass;
+    tutti_keepalives_t keepalives;
+    tutti_segment_t    segment;
+    int                segment_fd;
+    size_t             descriptors; /* See descriptors.h. */
+    void              *proc_tree;
+    SLIST_HEAD(, tutti_proc) local, remote;
+    unsigned         n_met;
+    cpu_set_t        own_cpus, local_cpus;
+    void            *numbered_teams; /* A tree of those that have a number. */
+    uint32_t         last_number;
+    tutti_messages_t messages;
+
+    /* ---- Written by fault/ ---- */
+    struct tutti_control *control;
+    uint64_t              calls_at_tick;
+    double                probe_at;
+    double                links_check_at;
+    bool                  losses; /* Some peer is lost, and the watchdog has not dealt with it. */
+    bool                  local_death; /* A process on our machine has died. */
+    unsigned suspicions; /* The checks for a jam that are due: one may have begun too early. */
+
+    /* ---- Written by team/ ---- */
+
+    TAILQ_HEAD(, ucc_team) teams;
+    TAILQ_HEAD(, ucc_team) retiring; /* Destroyed, but a TL or a message still needs them. */
+    uint64_t             n_teams_made;
+    tutti_failed_setup_t failed_setups[TUTTI_FAILED_SETUPS]; /* A ring. */
+    uint64_t             n_failed_setups;
+    void                *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
+    bool                 withdrawn;    /* It has let its local peers take it for dead. */
+};
+
+static inline bool tutti_under_open_mpi(const struct ucc_context *context)
+{
+    return context->lib->variables.open_mpi;
+}
+
+static inline unsigned tutti_transport_index(const struct ucc_context *context,
+                                             const tutti_transport_t  *transport)
+{
+    return (unsigned)(transport - context->transports);
+}
+
+/* The next context that tutti_context_close_at_exit has named, or NULL. */
+ucc_context_h tutti_contexts_take_exiting(void);
+/* Ends a context, but leaves its handle for a later ucc_context_destroy. */
+void tutti_context_close(ucc_context_h context);
+
+#endif

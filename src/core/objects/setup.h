@@ -1,0 +1,49 @@
+/* A team's creation. Only team/ writes it. */
+#ifndef TUTTI_CORE_OBJECTS_SETUP_H
+#define TUTTI_CORE_OBJECTS_SETUP_H
+
+#include "core/objects/team.h"
+#include "core/wireup/oob.h"
+#include "utils/log.h"
+
+typedef enum {
+    TUTTI_SETUP_OOB,      /* The client's allgather finds the members, */
+    TUTTI_SETUP_SPLIT,    /* or an exchange over the parent does, */
+    TUTTI_SETUP_COMPARE,  /* or the caller has named them. What do their addresses share? */
+    TUTTI_SETUP_QUEUE,    /* Behind an earlier creation that has the same key. */
+    TUTTI_SETUP_SEND,     /* Segments go to local members. */
+    TUTTI_SETUP_SENT,     /* First exchange: did everybody's sending work? */
+    TUTTI_SETUP_RECEIVE,  /* Segments are mapped, and TLs posted. */
+    TUTTI_SETUP_AGREE,    /* Second exchange: what works on every member? */
+    TUTTI_SETUP_SUBTEAMS, /* The hierarchy's are made. */
+    TUTTI_SETUP_TEST      /* TLs finish their own set-up. */
+} tutti_setup_step_t;
+
+/* What a member says in each exchange. */
+typedef struct tutti_setup_record {
+    uint64_t value;            /* First the team's id, from rank 0; then the member's endpoint. */
+    uint16_t direct, messages; /* Its working TLs, by their place in its address. */
+    uint32_t
+        number; /* Its own for the team. In the first exchange: 1 + rank 0's pool page, or 0. */
+    uint32_t included : 1; /* In a split. */
+    uint32_t mail_ok : 1, segment_ok : 1, failed : 1, jammed : 1, detour : 1;
+} tutti_setup_record_t;
+
+typedef struct tutti_setup {
+    tutti_setup_step_t   step;
+    uint64_t             key;     /* Equal on all members before they have talked. */
+    uint64_t             attempt; /* The key on the wire. 0 until needed. */
+    bool                 recurs;  /* A later creation may have the same key. */
+    uint64_t             ep;
+    tutti_oob_t          oob;
+    uint32_t             cursor; /* A step that waits goes on with this member or TL. */
+    int                  segment_fd;
+    size_t               segment_bytes;
+    tutti_proc_t        *awaited; /* Whose greeting we need before anything can be exchanged. */
+    double               since, ask_at, broke_at;
+    bool                 said_late;
+    char                 error[TUTTI_REASON_BYTES]; /* Why it has failed. */
+    tutti_setup_record_t mine, records[];
+} tutti_setup_t;
+
+#endif
