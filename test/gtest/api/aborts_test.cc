@@ -50,9 +50,11 @@ TEST_P(Aborts, EndEveryCallOfTheRankAndOfThoseThatWaitForIt)
             }
         }
         rank.meet();
-        if (rank.id == 3) { /* The first call's data may have reached it. */
-            Collective first({UCC_COLL_TYPE_ALLGATHER, 50000}, team);
-            EXPECT_TRUE(first.sound(first.run(rank)));
+        if (rank.id == 3) { /* The first two calls' data may have reached it. */
+            for (const size_t count : {50000, 2}) {
+                Collective call({UCC_COLL_TYPE_ALLGATHER, count}, team);
+                EXPECT_TRUE(call.sound(call.run(rank)));
+            }
             EXPECT_EQ(UCC_ERR_IO_ERROR, Collective({UCC_COLL_TYPE_ALLGATHER, 2}, team).run(rank));
             EXPECT_TRUE(mentions(rank.said(), {"has aborted it"}));
         }
