@@ -16,8 +16,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -31,7 +33,7 @@
 #define LINK_SYN_SENT 2
 #define LINK_CLOSED   7
 #define LINK_LISTEN   10
-/* The most that UCX sends on an accepted socket during its handshake, with room to spare. */
+/* The most that UCX sends on a socket during its handshake, with room to spare. */
 #define LINK_HANDSHAKE_BYTES 128
 /* For a retransmission to be answered. */
 #define LINK_ANSWER_SECONDS 0.5
@@ -473,32 +475,41 @@ void ucp_links_check(void *context, tutti_peer_link_t *first)
     link_stop_hurrying(links);
 }
 
-/* Has the stalled sockets drop their data when they are closed. Else it would arrive when the link
- * returns, and half a handshake fails an assertion in the peer's UCX.
+static bool link_in_handshake(const link_scan_t *scan)
+{
+    int queued = 0;
+    return ioctl(scan->fd, SIOCOUTQ, &queued) < 0 ||
+           scan->info.tcpi_bytes_acked + (unsigned)queued <= LINK_HANDSHAKE_BYTES;
+}
+
+/* Shuts the stalled sockets down, which also makes UCX tell whose they were. By itself it would
+ * keep them open after we have closed their endpoints, and UCX 1.13 crashes if the peer then closes
+ * its own. One within its handshake goes with its endpoint, and UCX would connect it anew.
  *
- * Those that we have accepted are shut down here, so UCX tells whose they were. By itself it would
- * keep them open, even after we have closed their endpoints. But within its handshake it would
- * connect anew instead. */
+ * All drop their data as they are closed. Else it would arrive when the link returns, and half a
+ * handshake fails an assertion in the peer's UCX. */
 bool ucp_link_reset(void *context, const tutti_peer_link_t *link)
 {
     const ucp_links_t  *links   = ((ucp_state_t *)context)->links;
     const link_watch_t *watch   = link->own;
     const struct linger at_once = {.l_onoff = 1, .l_linger = 0};
+    bool                sure = !watch->worst.accepted || watch->probe.state == TUTTI_PROBE_SILENT;
     link_scan_t         scan;
 
     for (const bool open = link_scan_begin(&scan); open && link_scan_next(&scan);) {
-        const bool accepted = link_is_our_listener(links, &scan.local);
+        const bool worst = scan.fd == watch->worst.fd;
         const bool hopeless =
-            (link_health(&scan.info) == SOCKET_STALLED && link_tries(&scan.info) >= 2) ||
-            (scan.fd == watch->worst.fd && watch->worst.health == SOCKET_STALLED);
-        if (!hopeless || link_is_probe(links, scan.fd) || !link_match(&scan, accepted, link->peer))
+            link_health(&scan.info) == SOCKET_STALLED && link_tries(&scan.info) >= 2;
+        if (!(worst || hopeless) || link_is_probe(links, scan.fd) ||
+            !link_match(&scan, link_is_our_listener(links, &scan.local), link->peer))
             continue;
         setsockopt(scan.fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof(at_once));
-        if (accepted && scan.info.tcpi_bytes_acked > LINK_HANDSHAKE_BYTES)
+        if (link_in_handshake(&scan))
+            sure |= worst;
+        else
             shutdown(scan.fd, SHUT_RDWR);
     }
-    return !watch->worst.accepted || watch->worst.acked <= LINK_HANDSHAKE_BYTES ||
-           watch->probe.state == TUTTI_PROBE_SILENT;
+    return sure;
 }
 
 void ucp_links_destroy(ucp_links_t *links)
