@@ -4,6 +4,8 @@ plan_sources = \
 	src/algorithms/butterfly.c \
 	src/algorithms/catalog.c src/algorithms/catalog.h \
 	src/algorithms/cost.c src/algorithms/cost.h \
+	src/algorithms/hierarchy_cost.c src/algorithms/hierarchy_cost.h \
+	src/algorithms/hierarchy_plan.c src/algorithms/hierarchy_plan.h \
 	src/algorithms/layout.c src/algorithms/layout.h \
 	src/algorithms/linear.c \
 	src/algorithms/method.h \
@@ -14,13 +16,11 @@ plan_sources = \
 	src/algorithms/recursive.c \
 	src/algorithms/ring.c \
 	src/algorithms/stages.c \
-	src/algorithms/tiered.c src/algorithms/tiered.h \
 	src/algorithms/tree.c
 
 libucc_sources += $(plan_sources) \
 	src/algorithms/executor.c src/algorithms/executor.h \
-	src/algorithms/scratch.c src/algorithms/scratch.h \
-	src/algorithms/tiers.c src/algorithms/tiers.h
+	src/algorithms/scratch.c src/algorithms/scratch.h
 
 simulator_sources = $(plan_sources) src/utils/text.c \
 	test/plans/simulator.cc test/plans/simulator.h \

@@ -1,8 +1,8 @@
 /* A reduction on machines with several ranks, as one plan in three stages: each machine reduces to
  * its leader, the leaders run the chosen method, and they hand the result out.
  *
- * That is the grouping of the hierarchy (tiers.h), for the calls that cannot go through it. In each
- * stage the builder shows the method a smaller team. */
+ * That is the grouping of the hierarchy (hierarchy_plan.h), for the calls that cannot go through
+ * it. In each stage the builder shows the method a smaller team. */
 #include "algorithms/method.h"
 #include "utils/reductions.h"
 

@@ -1,5 +1,5 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
-#include "algorithms/tiered.h"
+#include "algorithms/hierarchy_cost.h"
 #include "core/coll/select.h"
 #include "core/mem/memory.h"
 #include "core/wireup/transport.h"
@@ -151,15 +151,15 @@ ucc_status_t tutti_describe(ucc_context_h context, char **json)
         json);
 }
 
-static json_t *report_candidate(const tutti_problem_t *problem, tutti_estimate_t row, bool tiered,
-                                bool chosen)
+static json_t *report_candidate(const tutti_problem_t *problem, tutti_estimate_t row,
+                                bool hierarchical, bool chosen)
 {
     return json_pack(
         "{ss sI sb sb sI sf sb sb}", "algorithm", tutti_algorithm_name(row.choice.algorithm),
-        "radix", (json_int_t)row.choice.radix, "hierarchical", tiered, "among_leaders",
-        tiered || tutti_cost_in_stages(problem, row.choice), "slice_bytes", (json_int_t)row.slice,
-        "microseconds", (double)row.picoseconds / 1e6, "same_bits",
-        tiered || tutti_cost_keeps_bits(problem, row.choice), "chosen", chosen);
+        "radix", (json_int_t)row.choice.radix, "hierarchical", hierarchical, "among_leaders",
+        hierarchical || tutti_cost_in_stages(problem, row.choice), "slice_bytes",
+        (json_int_t)row.slice, "microseconds", (double)row.picoseconds / 1e6, "same_bits",
+        hierarchical || tutti_cost_keeps_bits(problem, row.choice), "chosen", chosen);
 }
 
 /* The model's candidates, the algorithms that it rules out for their bits, and what TUNE forces. */
@@ -174,12 +174,13 @@ static json_t *report_candidates(const tutti_problem_t *problem, tutti_choice_t 
         if (!tutti_algorithm_keeps_bits(algorithm))
             flat[count++] = tutti_cost_choose(problem, (tutti_choice_t){algorithm, 0});
 
-    const tutti_estimate_t best = tutti_cost_choose(problem, forced);
-    const tutti_tiered_t   tiered =
-        hierarchy ? tutti_tiered_find(problem, problem->spread) : (tutti_tiered_t){0};
-    const bool tiered_wins = tiered.wins && !forced.algorithm;
+    const tutti_estimate_t           best = tutti_cost_choose(problem, forced);
+    const tutti_hierarchy_estimate_t leaders =
+        hierarchy ? tutti_hierarchy_estimate(problem, problem->spread)
+                  : (tutti_hierarchy_estimate_t){0};
+    const bool leaders_win = leaders.wins && !forced.algorithm;
     json_t    *list        = json_array();
-    bool       listed      = tiered_wins;
+    bool       listed      = leaders_win;
     for (const tutti_estimate_t *row = flat; row < flat + count; row++) {
         const bool chosen = !listed && row->choice.algorithm == best.choice.algorithm &&
                             row->choice.radix == best.choice.radix;
@@ -188,12 +189,12 @@ static json_t *report_candidates(const tutti_problem_t *problem, tutti_choice_t 
     }
     if (!listed)
         json_array_append_new(list, report_candidate(problem, best, false, true));
-    if (tiered.slice)
-        json_array_append_new(list,
-                              report_candidate(problem,
-                                               (tutti_estimate_t){tiered.across.choice,
-                                                                  tiered.slice, tiered.picoseconds},
-                                               true, tiered_wins));
+    if (leaders.slice)
+        json_array_append_new(
+            list, report_candidate(
+                      problem,
+                      (tutti_estimate_t){leaders.across.choice, leaders.slice, leaders.picoseconds},
+                      true, leaders_win));
     return list;
 }
 

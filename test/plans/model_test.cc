@@ -2,7 +2,7 @@
 #include "simulator.h"
 
 extern "C" {
-#include "algorithms/tiered.h"
+#include "algorithms/hierarchy_cost.h"
 }
 
 #include <gtest/gtest.h>
@@ -112,7 +112,7 @@ TEST(CostModel, KeepsRankOrderForUsersReductionsWhateverIsAsked)
             EXPECT_TRUE(chosen.choice.algorithm->method->keeps_grouping);
             EXPECT_EQ(0U, chosen.slice % 12);
         }
-        EXPECT_EQ(0U, tutti_tiered_find(&problem, {4, 10, false}).slice);
+        EXPECT_EQ(0U, tutti_hierarchy_estimate(&problem, {4, 10, false}).slice);
     }
 }
 
@@ -120,7 +120,7 @@ TEST(CostModel, GoesThroughLeadersButNotWithLargeAlltoalls)
 {
     const auto wins = [](ucc_coll_type_t type, size_t bytes) {
         const tutti_problem_t problem = {type, 64, bytes, 1, FAR, 4, false, 8};
-        return tutti_tiered_find(&problem, {8, 8, true}).wins;
+        return tutti_hierarchy_estimate(&problem, {8, 8, true}).wins;
     };
     for (const size_t bytes : {256, 256 << 10, 256 << 20}) {
         for (const ucc_coll_type_t type :

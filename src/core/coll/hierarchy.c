@@ -1,4 +1,4 @@
-/* Makes the subteams, and feeds them the tiers of algorithms/tiers.h.
+/* Makes the subteams, and runs on them the plans of algorithms/hierarchy_plan.h.
  *
  * A part's number on its subteam follows from its call's number and its place in that call, so
  * ranks stay in step though one of them refuses a call, has other arguments or runs out of time.
@@ -6,14 +6,17 @@
  * run one after another. */
 #include "core/coll/hierarchy.h"
 
-#include "algorithms/tiers.h"
+#include "algorithms/hierarchy_plan.h"
+#include "algorithms/scratch.h"
 #include "core/coll/run.h"
 #include "core/coll/schedule.h"
 #include "utils/hash.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define HIERARCHY_VERDICTS 32
+#define HIERARCHY_PLANS    8 /* That a track keeps. */
 /* Once in so many fragments, a leader that only sends waits for its receivers. */
 #define HIERARCHY_PACE 8
 
@@ -24,6 +27,8 @@
 #define HIERARCHY_TRACKS         2
 #define HIERARCHY_LEVELS         2 /* The machine, and the leaders. */
 
+#define HIERARCHY_LONG_BLOCK UINT8_MAX /* A cell's length where its block does not fit. */
+
 typedef struct {
     ucc_coll_type_t type;
     bool            in_rank_order, grouped;
@@ -33,14 +38,16 @@ typedef struct {
 } hierarchy_verdict_t;
 
 typedef struct {
+    ucc_team_h            *subteams;
+    tutti_hierarchy_plan_t plans[HIERARCHY_PLANS];
     TAILQ_HEAD(, tutti_request) calls; /* The rest is of the first. */
-    bool          begun;
-    ucc_team_h   *subteams;
-    tutti_tiers_t tiers;
-    size_t        done[TUTTI_TIER_DOWN + 1]; /* Fragments, by tier. */
+    bool                       begun;
+    size_t                     slice, first_plan;
+    tutti_hierarchy_progress_t progress;
+    tutti_scratch_t            staging;
     struct {
         tutti_request_t *part;
-        tutti_tier_t     tier;
+        tutti_phase_t    phase;
         uint64_t         seq; /* Of the last part. */
     } levels[HIERARCHY_LEVELS];
 } hierarchy_track_t;
@@ -88,12 +95,11 @@ static ucc_status_t hierarchy_build(ucc_team_h team)
     ucc_status_t          status  = UCC_OK;
     if (!(team->hierarchy = calloc(1, sizeof(*team->hierarchy))))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
+    tutti_scratch_join();
 
     for (unsigned i = 0; i < HIERARCHY_TRACKS && status == UCC_OK; i++) {
         hierarchy_track_t *track = &team->hierarchy->tracks[i];
         const unsigned     first = i * HIERARCHY_LEVELS;
-        if ((status = tutti_tiers_init(&track->tiers, layout)) != UCC_OK)
-            break;
         TAILQ_INIT(&track->calls);
         track->subteams = &team->subteams[first];
         status = tutti_team_create_sub(team, layout->rank_at + layout->first_place[machine],
@@ -143,9 +149,14 @@ void tutti_hierarchy_free(ucc_team_h team)
         tutti_layout_free(team->layout);
     free(team->layout);
     team->layout = NULL;
-    for (unsigned i = 0;
-         team->hierarchy && i < HIERARCHY_TRACKS && team->hierarchy->tracks[i].subteams; i++)
-        tutti_tiers_free(&team->hierarchy->tracks[i].tiers);
+    if (!team->hierarchy)
+        return;
+    for (unsigned i = 0; i < HIERARCHY_TRACKS; i++) {
+        for (unsigned plan = 0; plan < HIERARCHY_PLANS; plan++)
+            tutti_hierarchy_plan_free(&team->hierarchy->tracks[i].plans[plan]);
+        tutti_scratch_free(&team->hierarchy->tracks[i].staging);
+    }
+    tutti_scratch_leave();
     free(team->hierarchy);
     team->hierarchy = NULL;
 }
@@ -170,9 +181,10 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
     wire->first                        = request->set.start;
     wire->stride                       = request->set.stride;
     wire->least_bytes                  = request->remnant ? TUTTI_CELL_BYTES : 0;
-    wire->paces_all =
-        request->whole &&
-        (hierarchy_running(request->whole)->done[TUTTI_TIER_ACROSS] + 1) % HIERARCHY_PACE == 0;
+    wire->paces_all                    = request->whole &&
+                      (hierarchy_running(request->whole)->progress.done[TUTTI_PHASE_ACROSS] + 1) %
+                              HIERARCHY_PACE ==
+                          0;
 }
 
 /* 0 where the call goes flat, as it does if TUNE names an algorithm for it. */
@@ -192,31 +204,104 @@ static size_t hierarchy_slice(const tutti_request_t *request)
         verdict->element_bytes != problem.element_bytes ||
         verdict->in_rank_order != problem.in_rank_order || verdict->grouped != problem.grouped ||
         verdict->widening != problem.widening) {
-        const tutti_tiered_t tiered = tutti_tiered_find(&problem, request->team->layout->spread);
-        *verdict                    = (hierarchy_verdict_t){problem.type,
-                                                            problem.in_rank_order,
-                                                            problem.grouped,
-                                                            problem.bytes,
-                                                            problem.element_bytes,
-                                                            problem.widening,
-                                         tiered.wins ? tiered.slice : 0};
+        const tutti_hierarchy_estimate_t estimate =
+            tutti_hierarchy_estimate(&problem, request->team->layout->spread);
+        *verdict = (hierarchy_verdict_t){problem.type,
+                                         problem.in_rank_order,
+                                         problem.grouped,
+                                         problem.bytes,
+                                         problem.element_bytes,
+                                         problem.widening,
+                                         estimate.wins ? estimate.slice : 0};
     }
     return verdict->slice;
 }
 
-static size_t hierarchy_fragments(const tutti_request_t *request)
-{
-    return tutti_tiers_fragments(&request->call, hierarchy_slice(request));
-}
-
 bool tutti_hierarchy_takes(const tutti_request_t *request)
 {
-    return hierarchy_slice(request) && hierarchy_fragments(request) <= HIERARCHY_MOST_FRAGMENTS;
+    const size_t slice = hierarchy_slice(request);
+    return slice && tutti_hierarchy_fragments(&request->call, slice) <= HIERARCHY_MOST_FRAGMENTS;
 }
 
 static hierarchy_track_t *hierarchy_track(const tutti_request_t *request)
 {
-    return &request->team->hierarchy->tracks[hierarchy_fragments(request) > 1];
+    const size_t fragments = tutti_hierarchy_fragments(&request->call, hierarchy_slice(request));
+    return &request->team->hierarchy->tracks[fragments > 1];
+}
+
+/* ---- Copies ---- */
+
+static tutti_buffer_t hierarchy_at(tutti_place_t at, const tutti_call_t *call, char *staging)
+{
+    return tutti_region_buffer((tutti_region_t){.at = at}, call, staging);
+}
+
+static ucc_status_t hierarchy_copy_rows(const tutti_copy_t *copy, const tutti_call_t *call,
+                                        char *staging)
+{
+    const tutti_buffer_t to     = hierarchy_at(copy->to, call, staging);
+    const tutti_buffer_t from   = hierarchy_at(copy->from, call, staging);
+    ucc_status_t         status = UCC_OK;
+    for (size_t row = 0; row < copy->rows && status == UCC_OK; row++) {
+        char       *target = to.base + row * copy->to_stride;
+        const char *source = from.base + row * copy->from_stride;
+        if (copy->to.space == copy->from.space) /* Within the staging buffer. */
+            memcpy(target, source, copy->bytes);
+        else
+            status = tutti_mem_copy(target, to.mem_type, source, from.mem_type, copy->bytes);
+    }
+    return status;
+}
+
+static uint8_t hierarchy_cell_length(size_t bytes)
+{
+    return bytes < TUTTI_CELL_BYTES ? (uint8_t)bytes : HIERARCHY_LONG_BLOCK;
+}
+
+static ucc_status_t hierarchy_fill_cell(char *cell, const tutti_buffer_t *src, uint32_t peer)
+{
+    const uint8_t length = hierarchy_cell_length(tutti_block_bytes(src, peer));
+    memset(cell, 0, TUTTI_CELL_BYTES);
+    *cell = (char)length;
+    if (length == 0 || length == HIERARCHY_LONG_BLOCK)
+        return UCC_OK;
+    return tutti_mem_copy(cell + 1, UCC_MEMORY_TYPE_HOST, tutti_block_at(src, peer), src->mem_type,
+                          length);
+}
+
+static ucc_status_t hierarchy_empty_cell(const char *cell, const tutti_call_t *call, uint32_t peer)
+{
+    const uint8_t length = (uint8_t)*cell;
+    tutti_span_t *block  = (tutti_span_t *)&call->dst.spans[peer];
+    /* The block shrinks to what has come, so that the plan for long blocks leaves it out. */
+    if (call->dst_is_room && length != HIERARCHY_LONG_BLOCK)
+        block->bytes = MIN(block->bytes, length);
+    if (length != hierarchy_cell_length(block->bytes))
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "alltoallv: rank %u expects %zu bytes from rank %u, which sends %s%u",
+                          call->rank, block->bytes, peer,
+                          length == HIERARCHY_LONG_BLOCK ? "at least " : "",
+                          (unsigned)MIN(length, TUTTI_CELL_BYTES));
+    if (length == 0 || length == HIERARCHY_LONG_BLOCK)
+        return UCC_OK;
+    return tutti_mem_copy(call->dst.base + block->offset, call->dst.mem_type, cell + 1,
+                          UCC_MEMORY_TYPE_HOST, length);
+}
+
+static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_copies_t list,
+                                   const tutti_call_t *call, char *staging)
+{
+    ucc_status_t status = UCC_OK;
+    for (size_t i = list.first; i < list.first + list.count && status == UCC_OK; i++) {
+        const tutti_copy_t *copy = &plan->copies[i];
+        if (copy->kind == TUTTI_COPY_TO_CELL)
+            status = hierarchy_fill_cell(staging + copy->to.offset, &call->src, copy->peer);
+        else if (copy->kind == TUTTI_COPY_FROM_CELL)
+            status = hierarchy_empty_cell(staging + copy->from.offset, call, copy->peer);
+        else
+            status = hierarchy_copy_rows(copy, call, staging);
+    }
+    return status;
 }
 
 /* ---- Running ---- */
@@ -244,43 +329,56 @@ tutti_request_t *tutti_hierarchy_part(const tutti_request_t *request, tutti_subt
     return part && part->team == request->team->subteams[which] ? part : NULL;
 }
 
-/* The tier that a subteam may start now. The machine's go in the same order on all its ranks. */
-static bool hierarchy_next_tier(const hierarchy_track_t *track, tutti_subteam_t which,
-                                tutti_tier_t *tier)
+/* Fragments that are under way together have neighbouring plans. */
+static tutti_hierarchy_plan_t *hierarchy_plan(hierarchy_track_t *track, size_t fragment)
 {
-    const size_t *done = track->done;
-    if (which == TUTTI_SUBTEAM_LEADERS) {
-        *tier = TUTTI_TIER_ACROSS;
-        return done[TUTTI_TIER_ACROSS] < done[TUTTI_TIER_UP];
-    }
-    if (done[TUTTI_TIER_UP] <
-        MIN(track->tiers.fragments, done[TUTTI_TIER_DOWN] + TUTTI_TIER_SLOTS)) {
-        *tier = TUTTI_TIER_UP;
-        return true;
-    }
-    *tier = TUTTI_TIER_DOWN;
-    return done[TUTTI_TIER_DOWN] <
-           done[track->tiers.local == 0 ? TUTTI_TIER_ACROSS : TUTTI_TIER_UP];
+    return &track->plans[(track->first_plan + fragment % TUTTI_STAGING_BUFFERS) % HIERARCHY_PLANS];
 }
 
-/* Returns UCC_OK if a tier has ended on the subteam. */
+static char *hierarchy_staging(const hierarchy_track_t *track, const tutti_hierarchy_plan_t *plan)
+{
+    return track->staging.base + plan->staging_index * TUTTI_STAGING_BYTES;
+}
+
+/* Makes the phase's first copies, and its part if it has one. */
+static ucc_status_t hierarchy_start(tutti_request_t *request, hierarchy_track_t *track,
+                                    tutti_subteam_t which, tutti_phase_t phase)
+{
+    const tutti_layout_t   *layout   = request->team->layout;
+    const size_t            fragment = track->progress.done[phase];
+    tutti_hierarchy_plan_t *plan     = hierarchy_plan(track, fragment);
+    ucc_status_t            status   = UCC_OK;
+    tutti_call_t            call;
+
+    if (phase == TUTTI_PHASE_UP && fragment > 0)
+        status = tutti_hierarchy_plan_build(plan, layout, &request->call, track->slice, fragment);
+    char *staging = hierarchy_staging(track, plan);
+    if (status == UCC_OK)
+        status = hierarchy_copy(plan, plan->phases[phase].before, &request->call, staging);
+    track->levels[which].phase = phase;
+    track->levels[which].seq++;
+    if (status != UCC_OK || !plan->phases[phase].type)
+        return status;
+    tutti_hierarchy_plan_part(plan, phase, layout, &request->call, staging, &call);
+    call.seq                  = track->levels[which].seq;
+    track->levels[which].part = tutti_part_create(request, track->subteams[which], &call);
+    return track->levels[which].part ? UCC_OK : UCC_ERR_NO_MEMORY;
+}
+
+/* Returns UCC_OK if a phase has ended on the subteam. */
 static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *track,
                                    tutti_subteam_t which, bool *moved)
 {
-    ucc_team_h        subteam = track->subteams[which];
-    tutti_request_t **part    = &track->levels[which].part;
-    tutti_tier_t     *tier    = &track->levels[which].tier;
-    ucc_status_t      status  = UCC_OK;
+    tutti_request_t **part = &track->levels[which].part;
+    ucc_status_t      status;
 
     if (!*part) {
-        tutti_call_t call;
-        if (!subteam || !hierarchy_next_tier(track, which, tier))
+        const tutti_phase_t next =
+            tutti_hierarchy_next_phase(&track->progress, which == TUTTI_SUBTEAM_LEADERS);
+        if (next == TUTTI_PHASES)
             return UCC_INPROGRESS;
-        if ((status = tutti_tiers_part(&track->tiers, *tier, track->done[*tier], &call)) != UCC_OK)
+        if ((status = hierarchy_start(request, track, which, next)) != UCC_OK)
             return status;
-        call.seq = ++track->levels[which].seq;
-        if (call.type && !(*part = tutti_part_create(request, subteam, &call)))
-            return UCC_ERR_NO_MEMORY;
     }
     if (*part) {
         if ((status = tutti_part_advance(*part, moved)) != UCC_OK)
@@ -288,21 +386,35 @@ static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *
         tutti_request_release(*part);
         *part = NULL;
     }
-    hierarchy_pass(subteam, track->levels[which].seq);
-    if (*tier == TUTTI_TIER_DOWN)
-        status = tutti_tiers_deliver(&track->tiers, track->done[*tier]);
-    track->done[*tier]++;
-    return status;
+    hierarchy_pass(track->subteams[which], track->levels[which].seq);
+    const tutti_phase_t           phase = track->levels[which].phase;
+    const tutti_hierarchy_plan_t *plan  = hierarchy_plan(track, track->progress.done[phase]++);
+    return hierarchy_copy(plan, plan->phases[phase].after, &request->call,
+                          hierarchy_staging(track, plan));
 }
 
+/* Builds the first fragment's plan, which tells how much the call stages. */
 static ucc_status_t hierarchy_begin(const tutti_request_t *request, hierarchy_track_t *track)
 {
-    track->begun = true;
-    for (unsigned tier = 0; tier <= TUTTI_TIER_DOWN; tier++)
-        track->done[tier] = 0;
+    const tutti_call_t *call = &request->call;
+    track->begun             = true;
+    track->slice             = hierarchy_slice(request);
+    track->first_plan        = tutti_hash(call->bytes + call->root, call->type) % HIERARCHY_PLANS;
+    track->progress =
+        (tutti_hierarchy_progress_t){.fragments = tutti_hierarchy_fragments(call, track->slice),
+                                     .leads     = track->subteams[TUTTI_SUBTEAM_LEADERS] != NULL};
     for (unsigned level = 0; level < HIERARCHY_LEVELS; level++)
-        track->levels[level].seq = request->call.seq * HIERARCHY_NUMBERS;
-    return tutti_tiers_begin(&track->tiers, &request->call, hierarchy_slice(request));
+        track->levels[level].seq = call->seq * HIERARCHY_NUMBERS;
+
+    tutti_hierarchy_plan_t *plan = hierarchy_plan(track, 0);
+    const ucc_status_t      status =
+        tutti_hierarchy_plan_build(plan, request->team->layout, call, track->slice, 0);
+    if (status != UCC_OK)
+        return status;
+    return tutti_scratch_reserve(&track->staging,
+                                 plan->staging_bytes && track->progress.fragments > 1
+                                     ? TUTTI_STAGING_BUFFERS * TUTTI_STAGING_BYTES
+                                     : MAX(plan->staging_bytes, 1));
 }
 
 ucc_status_t tutti_hierarchy_post(tutti_request_t *request)
@@ -319,7 +431,7 @@ static void hierarchy_leave(tutti_request_t *request, hierarchy_track_t *track, 
     if (TAILQ_FIRST(&track->calls) == request) {
         track->begun = false;
         if (!force)
-            tutti_scratch_trim(&track->tiers.scratch);
+            tutti_scratch_trim(&track->staging);
     }
     TAILQ_REMOVE(&track->calls, request, queue_entry);
 }
@@ -332,8 +444,8 @@ ucc_status_t tutti_hierarchy_test(tutti_request_t *request, bool *moved)
         return UCC_INPROGRESS;
     }
     ucc_status_t status = track->begun ? UCC_OK : hierarchy_begin(request, track);
-    while (status == UCC_OK && track->done[TUTTI_TIER_DOWN] < track->tiers.fragments) {
-        /* The leaders go first: the network is the slowest stage, and must not stand idle. */
+    while (status == UCC_OK && track->progress.done[TUTTI_PHASE_DOWN] < track->progress.fragments) {
+        /* The leaders go first: the network is the slowest phase, and must not stand idle. */
         status = hierarchy_step(request, track, TUTTI_SUBTEAM_LEADERS, moved);
         if (status == UCC_INPROGRESS)
             status = hierarchy_step(request, track, TUTTI_SUBTEAM_MACHINE, moved);

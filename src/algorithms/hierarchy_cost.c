@@ -1,12 +1,12 @@
-/* Predicts the three tiers of tiers.h as a pipeline, as if every machine were the fullest. */
-#include "algorithms/tiered.h"
+/* Predicts the three phases of hierarchy_plan.h as a pipeline, as if every machine were the
+ * fullest. */
+#include "algorithms/hierarchy_cost.h"
 
 #include "algorithms/plan.h"
 
 #include <sys/param.h>
 
-#define SLOT_BYTES (TUTTI_LANE_BYTES / TUTTI_TIER_SLOTS)
-/* A fragment should still be in the cache when the next tier reads it, and yet give each leader a
+/* A fragment should still be in the cache when the next phase reads it, and yet give each leader a
  * full message. At 2 x 4 ranks, an allreduce of 8 MiB takes 20 ms so, and 27 ms in fragments of 2
  * MiB. */
 #define BYTES_A_MACHINE      ((size_t)256 << 10)
@@ -19,7 +19,7 @@ typedef enum { ALL, OUR_SHARE, ALL_FOR_EACH } load_t;
 
 static const struct scheme {
     uint64_t        types;
-    ucc_coll_type_t up, across, down; /* A mere hand-over to or from the root counts as none. */
+    ucc_coll_type_t up, across, down; /* A mere relay to or from the root counts as none. */
     load_t          up_load, down_load;
 } schemes[] = {
     {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_REDUCE, UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_BCAST,
@@ -38,65 +38,67 @@ static const struct scheme {
      ALL_FOR_EACH, ALL_FOR_EACH},
     {0}};
 
-static uint64_t near_time(const tutti_problem_t *flat, tutti_spread_t spread, ucc_coll_type_t type,
-                          load_t load, size_t bytes)
+static uint64_t local_time(const tutti_problem_t *flat, tutti_spread_t spread, ucc_coll_type_t type,
+                           load_t load, size_t bytes)
 {
-    tutti_problem_t near = *flat;
-    near.type            = type;
-    near.size            = spread.most;
-    near.bytes =
+    tutti_problem_t local = *flat;
+    local.type            = type;
+    local.size            = spread.most;
+    local.bytes =
         load == ALL ? bytes : (load == OUR_SHARE ? bytes / flat->size : bytes) * spread.most;
-    near.net     = TUTTI_NET_SHARED_MEMORY;
-    near.sharing = 1;
-    near.spread  = (tutti_spread_t){1, spread.most, true};
-    near.shrinks = false;
-    near.grouped &= type == UCC_COLL_TYPE_REDUCE;
-    near.in_rank_order &= near.grouped;
-    near.widening = near.grouped ? flat->widening : 1;
-    return type ? tutti_cost_choose(&near, (tutti_choice_t){0}).picoseconds : 0;
+    local.net     = TUTTI_NET_SHARED_MEMORY;
+    local.sharing = 1;
+    local.spread  = (tutti_spread_t){1, spread.most, true};
+    local.shrinks = false;
+    local.grouped &= type == UCC_COLL_TYPE_REDUCE;
+    local.in_rank_order &= local.grouped;
+    local.widening = local.grouped ? flat->widening : 1;
+    return type ? tutti_cost_choose(&local, (tutti_choice_t){0}).picoseconds : 0;
 }
 
 /* A call of several fragments starts with one. */
-static uint64_t barrier_time(const tutti_problem_t *far)
+static uint64_t barrier_time(const tutti_problem_t *remote)
 {
-    tutti_problem_t barrier = *far;
+    tutti_problem_t barrier = *remote;
     barrier.type            = UCC_COLL_TYPE_BARRIER;
     barrier.bytes           = 0;
     barrier.grouped         = false;
     return tutti_cost_choose(&barrier, (tutti_choice_t){0}).picoseconds;
 }
 
-static tutti_tiered_t tiered_predict(const tutti_problem_t *flat, tutti_spread_t spread,
-                                     const struct scheme *scheme, size_t slice)
+static tutti_hierarchy_estimate_t pipeline_predict(const tutti_problem_t *flat,
+                                                   tutti_spread_t         spread,
+                                                   const struct scheme *scheme, size_t slice)
 {
     const size_t    blocks    = flat->type & TUTTI_VECTOR_TYPES ? 1 : flat->size;
     const uint64_t  fragments = MAX(howmany(flat->bytes / blocks, slice), 1);
     const size_t    bytes     = flat->bytes / fragments;
-    tutti_problem_t far       = *flat;
-    far.type                  = scheme->across;
-    far.size                  = spread.machines;
-    far.bytes                 = scheme->up_load == ALL_FOR_EACH ? bytes * spread.most : bytes;
-    far.sharing               = 1;
-    far.spread                = (tutti_spread_t){spread.machines, 1, true};
+    tutti_problem_t remote    = *flat;
+    remote.type               = scheme->across;
+    remote.size               = spread.machines;
+    remote.bytes              = scheme->up_load == ALL_FOR_EACH ? bytes * spread.most : bytes;
+    remote.sharing            = 1;
+    remote.spread             = (tutti_spread_t){spread.machines, 1, true};
 
-    const bool     shelves = blocks > 1 && (fragments > 1 || !spread.consecutive);
-    const size_t   copied  = (shelves ? bytes : 0) + (far.bytes > bytes ? 2 * far.bytes : 0);
-    const uint64_t near    = near_time(flat, spread, scheme->up, scheme->up_load, bytes) +
-                          near_time(flat, spread, scheme->down, scheme->down_load, bytes) +
-                          copied * tutti_link(TUTTI_NET_SHARED_MEMORY)->copy_per_byte;
-    const tutti_estimate_t across = tutti_cost_choose(&far, (tutti_choice_t){0});
+    const bool     packs  = blocks > 1 && (fragments > 1 || !spread.consecutive);
+    const size_t   copied = (packs ? bytes : 0) + (remote.bytes > bytes ? 2 * remote.bytes : 0);
+    const uint64_t local  = local_time(flat, spread, scheme->up, scheme->up_load, bytes) +
+                           local_time(flat, spread, scheme->down, scheme->down_load, bytes) +
+                           copied * tutti_link(TUTTI_NET_SHARED_MEMORY)->copy_per_byte;
+    const tutti_estimate_t across = tutti_cost_choose(&remote, (tutti_choice_t){0});
     /* Where leaders save messages but no bytes, their copies count in full. */
-    const uint64_t hidden    = flat->type & SAVES_BYTES ? MIN(near, across.picoseconds) : 0;
-    const uint64_t agreement = fragments > 1 ? barrier_time(&far) : 0;
-    return (tutti_tiered_t){slice,
-                            fragments * (near + across.picoseconds - hidden) + hidden + agreement,
-                            across, false};
+    const uint64_t hidden    = flat->type & SAVES_BYTES ? MIN(local, across.picoseconds) : 0;
+    const uint64_t agreement = fragments > 1 ? barrier_time(&remote) : 0;
+    return (tutti_hierarchy_estimate_t){
+        slice, fragments * (local + across.picoseconds - hidden) + hidden + agreement, across,
+        false};
 }
 
-tutti_tiered_t tutti_tiered_find(const tutti_problem_t *flat, tutti_spread_t spread)
+tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
+                                                    tutti_spread_t         spread)
 {
-    const struct scheme *scheme = schemes;
-    tutti_tiered_t       best   = {0};
+    const struct scheme       *scheme = schemes;
+    tutti_hierarchy_estimate_t best   = {0};
     while (scheme->types && !(scheme->types & flat->type))
         scheme++;
     if (!scheme->types || spread.machines == 1 || spread.most == 1 ||
@@ -107,8 +109,8 @@ tutti_tiered_t tutti_tiered_find(const tutti_problem_t *flat, tutti_spread_t spr
     const size_t copies = scheme->up_load == ALL_FOR_EACH ? 2 * (size_t)spread.most : 1;
     const size_t unit   = flat->element_bytes;
     size_t       room   = spread.machines * BYTES_A_MACHINE;
-    if (!(flat->type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_BCAST))) /* These need no slot. */
-        room = MIN(room, SLOT_BYTES / copies);
+    if (!(flat->type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_BCAST))) /* These stage nothing. */
+        room = MIN(room, TUTTI_STAGING_BYTES / copies);
 
     /* Its sizes are private, so it is taken to be small. */
     tutti_problem_t problem = *flat;
@@ -117,8 +119,8 @@ tutti_tiered_t tutti_tiered_find(const tutti_problem_t *flat, tutti_spread_t spr
     if (room / blocks < (flat->type == UCC_COLL_TYPE_ALLTOALLV ? TUTTI_CELL_BYTES : unit))
         return best;
     do {
-        const tutti_tiered_t route =
-            tiered_predict(&problem, spread, scheme, room / blocks / unit * unit);
+        const tutti_hierarchy_estimate_t route =
+            pipeline_predict(&problem, spread, scheme, room / blocks / unit * unit);
         if (!best.slice || route.picoseconds < best.picoseconds)
             best = route;
         do

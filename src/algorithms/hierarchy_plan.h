@@ -1,0 +1,98 @@
+/* One rank's plan for one fragment of a call on many machines: copies, and parts, which are calls
+ * on subteams. The fragment goes up to its machine's leader, across the leaders, and down again.
+ *
+ * A plan holds no address. TUTTI_SPACE_KEPT is the fragment's staging buffer, in host memory. */
+#ifndef TUTTI_ALGORITHMS_HIERARCHY_PLAN_H
+#define TUTTI_ALGORITHMS_HIERARCHY_PLAN_H
+
+#include "algorithms/hierarchy_cost.h"
+#include "algorithms/plan.h"
+
+/* The leaders' subteam runs ACROSS, and the machine's the other two. */
+typedef enum { TUTTI_PHASE_UP, TUTTI_PHASE_ACROSS, TUTTI_PHASE_DOWN, TUTTI_PHASES } tutti_phase_t;
+
+/* A tutti_buffer_t, named by space and offset. */
+typedef struct tutti_region {
+    tutti_place_t       at;
+    size_t              block_bytes;
+    uint32_t            blocks;
+    const tutti_span_t *spans;
+} tutti_region_t;
+
+/* An alltoallv's block travels in a cell of TUTTI_CELL_BYTES: its length, then itself if it fits.
+ */
+typedef enum {
+    TUTTI_COPY_ROWS,
+    TUTTI_COPY_TO_CELL,  /* The input's block for `peer`, into the cell at `to`. */
+    TUTTI_COPY_FROM_CELL /* The cell at `from`, into the output's block from `peer`. */
+} tutti_copy_kind_t;
+
+typedef struct tutti_copy {
+    tutti_place_t     to, from;
+    size_t            bytes, rows, to_stride, from_stride;
+    tutti_copy_kind_t kind;
+    uint32_t          peer;
+} tutti_copy_t;
+
+typedef struct tutti_copies {
+    size_t first, count; /* In the plan's `copies`. */
+} tutti_copies_t;
+
+typedef struct tutti_phase_plan {
+    tutti_copies_t  before, after;
+    ucc_coll_type_t type; /* Of the part between them, or 0 if the whole subteam has none. */
+    uint32_t        root;
+    tutti_region_t  src, dst;
+} tutti_phase_plan_t;
+
+/* All that a plan depends on, but for the counts of an allgatherv or a reduce_scatterv. */
+typedef struct tutti_hierarchy_shape {
+    size_t   bytes, slice, fragment;
+    uint32_t root;
+    uint16_t type, in_place;
+} tutti_hierarchy_shape_t;
+
+/* It starts out zeroed, serves one rank of one team, and keeps its memory from build to build. */
+typedef struct tutti_hierarchy_plan {
+    tutti_phase_plan_t      phases[TUTTI_PHASES];
+    size_t                  staging_bytes; /* No later fragment needs more. */
+    unsigned                staging_index; /* Which of the TUTTI_STAGING_BUFFERS it uses. */
+    tutti_copy_t           *copies;
+    tutti_span_t           *spans;
+    tutti_hierarchy_shape_t shape;
+} tutti_hierarchy_plan_t;
+
+/* How many fragments have ended each phase on this rank. */
+typedef struct tutti_hierarchy_progress {
+    size_t fragments, done[TUTTI_PHASES];
+    bool   leads;
+} tutti_hierarchy_progress_t;
+
+size_t tutti_hierarchy_fragments(const tutti_call_t *call, size_t slice);
+
+/* Does nothing if `plan` was last built for the same shape. */
+ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
+                                        const tutti_call_t *call, size_t slice, size_t fragment);
+void         tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan);
+
+/* The phase that an idle subteam starts now, for fragment `done[phase]`, or TUTTI_PHASES. Whatever
+ * the timing, all ranks of a subteam start the same phases in the same order. */
+tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progress, bool leaders);
+
+/* Where a region lies, for a call whose fragment has this staging buffer. */
+static inline tutti_buffer_t tutti_region_buffer(tutti_region_t region, const tutti_call_t *call,
+                                                 char *staging)
+{
+    const tutti_buffer_t *side   = region.at.space == TUTTI_SPACE_SRC ? &call->src : &call->dst;
+    const bool            staged = region.at.space == TUTTI_SPACE_KEPT;
+    return (tutti_buffer_t){(staged ? staging : side->base) + region.at.offset, region.block_bytes,
+                            region.spans, region.blocks,
+                            staged ? UCC_MEMORY_TYPE_HOST : side->mem_type};
+}
+
+/* The call that a phase makes on its subteam, all but its `seq` and `check`. */
+void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t phase,
+                               const tutti_layout_t *layout, const tutti_call_t *call,
+                               char *staging, tutti_call_t *part);
+
+#endif
