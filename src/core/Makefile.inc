@@ -10,6 +10,8 @@ libucc_sources += \
 	src/core/coll/ee.c \
 	src/core/coll/ee.h \
 	src/core/coll/fast.h \
+	src/core/coll/gpu_transfer.c \
+	src/core/coll/gpu_transfer.h \
 	src/core/coll/hierarchy.c \
 	src/core/coll/hierarchy.h \
 	src/core/coll/one_sided.c \

@@ -2,6 +2,7 @@
 #include "core/context.h"
 #include "core/wireup/transport.h"
 
+#include "core/coll/gpu_transfer.h"
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
 #include "core/config/client.h"
@@ -97,6 +98,7 @@ void tutti_context_close(ucc_context_h context)
     tutti_transports_close(context);
     /* The transports are gone, so nothing writes to the messages that these hold. */
     tutti_teams_free(context);
+    tutti_gpu_staging_free(context);
     tutti_runs_free(context);
     tutti_control_free(context);
     tutti_messages_free(context);

@@ -83,7 +83,7 @@ static void transfer_receipt_sent(tutti_message_t *receipt)
 void tutti_transfer_arrived(ucc_context_h context, tutti_transport_t *transport,
                             const tutti_header_t *header)
 {
-    ucc_team_h       team = header->check ? tutti_team_numbered(context, header->key.team) : NULL;
+    ucc_team_h team = header->check == true ? tutti_team_numbered(context, header->key.team) : NULL;
     tutti_proc_t    *proc = team ? team->members[header->key.source].proc : NULL;
     tutti_message_t *receipt;
     if (!proc || proc->fate != TUTTI_PROC_ALIVE)
@@ -196,8 +196,13 @@ ucc_status_t tutti_transfer_post(tutti_request_t *request)
     if (team->service)
         team->polls |= 1U << tutti_transport_index(team->context, transfer_transport(team, true)) |
                        1U << tutti_transport_index(team->context, message->core.transport);
-    if (status == UCC_OK && transfer_needs_staging(request, proc))
+    if (sends && tutti_gpu_transfer_suits(request, proc)) {
+        message->header.check = TUTTI_SEND_ON_GPU;
+        message->mem_type     = UCC_MEMORY_TYPE_HOST;
+        message->bytes        = 0;
+    } else if (status == UCC_OK && transfer_needs_staging(request, proc)) {
         status = transfer_stage(request);
+    }
     if (status == UCC_OK && sends)
         status = transfer_send(request, proc);
     else if (status == UCC_OK)
@@ -231,21 +236,51 @@ static ucc_status_t transfer_deliver(const tutti_request_t *request)
         return UCC_INPROGRESS;
     if (message->got_bytes > message->bytes ||
         (request->transfer->exact && message->got_bytes < message->bytes))
-        return tutti_fail(
-            UCC_ERR_INVALID_PARAM,
+        return tutti_team_error(
+            team, UCC_ERR_INVALID_PARAM,
             "rank %u's receive of %zu bytes with tag %u is too %s for the %zu that rank %u sent",
-            team->rank, message->bytes, request->transfer->tag,
-            message->got_bytes > message->bytes ? "short" : "long", message->got_bytes, source);
+            tutti_job_rank(team, team->rank), message->bytes, request->transfer->tag,
+            message->got_bytes > message->bytes ? "short" : "long", message->got_bytes,
+            tutti_job_rank(team, source));
     return request->transfer->staging && message->got_bytes
                ? tutti_mem_copy(request->call.dst.base, request->call.dst.mem_type, message->buffer,
                                 UCC_MEMORY_TYPE_HOST, message->got_bytes)
                : UCC_OK;
 }
 
+/* If the GPUs cannot do it, the send starts again as an ordinary one, under a key of its own. */
+static ucc_status_t transfer_on_gpu(tutti_request_t *request)
+{
+    tutti_message_t *message = &request->transfer->message;
+    tutti_proc_t    *proc    = tutti_proc_of(message->peer);
+    ucc_status_t     status  = tutti_gpu_transfer_test(request);
+    if (status != UCC_OK && status != TUTTI_PASS)
+        return status;
+    message->header.check = false;
+    if (status == UCC_OK)
+        return transfer_finish(request, status); /* A receive's copy on the host is of no use. */
+    message->header.key.seq = message->header.history;
+    if (!transfer_sends(request)) {
+        tutti_message_recv(request->team->context, proc, message);
+        return UCC_OK;
+    }
+    message->mem_type = request->call.src.mem_type;
+    message->bytes    = request->call.src.block_bytes;
+    status            = transfer_needs_staging(request, proc) ? transfer_stage(request) : UCC_OK;
+    if (status != UCC_OK)
+        message->status = status;
+    return status == UCC_OK ? transfer_send(request, proc) : status;
+}
+
 ucc_status_t tutti_transfer_test(tutti_request_t *request)
 {
     const tutti_transfer_t *transfer = request->transfer;
-    ucc_status_t            status   = transfer->message.status;
+    if (transfer->message.header.check == TUTTI_SEND_ON_GPU && transfer->message.status == UCC_OK) {
+        const ucc_status_t on_gpu = transfer_on_gpu(request);
+        if (on_gpu != UCC_OK)
+            return on_gpu;
+    }
+    ucc_status_t status = transfer->message.status;
     if (status == UCC_OK)
         status = transfer_sends(request) ? transfer->receipt.status : transfer_deliver(request);
     else if (transfer->receipt.status < 0)
@@ -257,7 +292,8 @@ ucc_status_t tutti_transfer_test(tutti_request_t *request)
 static void transfer_recall(const tutti_request_t *request)
 {
     const tutti_message_t *message = &request->transfer->message;
-    if (transfer_sends(request) && message->status == UCC_INPROGRESS &&
+    if (transfer_sends(request) &&
+        (message->status == UCC_INPROGRESS || message->header.check == TUTTI_SEND_ON_GPU) &&
         !request->transfer->recalled)
         tutti_control_recall(request->team, tutti_proc_of(message->peer), &message->header);
     request->transfer->recalled = true;
@@ -271,10 +307,13 @@ ucc_status_t tutti_transfer_abort(tutti_request_t *request, bool force)
     if (request->failure == UCC_ERR_IO_ERROR && !force) /* Its peer's last bytes may be at hand. */
         tutti_context_poll(context, request->team->polls);
     if (transfer->message.status == UCC_OK &&
+        (transfer->message.header.check != TUTTI_SEND_ON_GPU ||
+         tutti_gpu_transfer_has_ended(request)) &&
         transfer->message.got_bytes <= transfer->message.bytes &&
         tutti_transfer_test(request) == UCC_OK)
         return UCC_OK;
     transfer_recall(request);
+    tutti_gpu_transfer_abort(request);
     tutti_message_cancel(context, &transfer->receipt);
     tutti_message_cancel(context, &transfer->message);
     if (transfer->message.status == UCC_INPROGRESS && force)
@@ -297,7 +336,9 @@ void tutti_transfer_hear_recall(ucc_context_h context, const tutti_header_t *hea
         request = TAILQ_NEXT(request, entry);
     if (request)
         tutti_request_fail(
-            request, tutti_fail(UCC_ERR_TIMED_OUT,
-                                "rank %u's receive fails, since rank %u has given up its send",
-                                team->rank, header->key.source));
+            request,
+            tutti_team_error(team, UCC_ERR_TIMED_OUT,
+                             "rank %u's receive fails, since rank %u has given up its send",
+                             tutti_job_rank(team, team->rank),
+                             tutti_job_rank(team, header->key.source)));
 }

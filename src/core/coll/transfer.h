@@ -2,13 +2,15 @@
 #ifndef TUTTI_CORE_TRANSFER_H
 #define TUTTI_CORE_TRANSFER_H
 
-#include "core/coll/request.h"
+#include "core/coll/gpu_transfer.h"
 
 typedef struct tutti_transfer {
     tutti_message_t message;
     tutti_message_t receipt; /* That a send waits for. */
     uint32_t        rank, tag;
     char           *staging; /* In host memory, for a buffer that the transport does not take. */
+
+    tutti_gpu_transfer_t gpu;
 
     bool recalled;
     bool exact;

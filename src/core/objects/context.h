@@ -81,10 +81,11 @@ struct ucc_context {
     STAILQ_HEAD(, tutti_request) finished; /* Their callbacks are due. */
     uint32_t sends;                        /* The number of the callers' last. */
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
-    struct tutti_planner *planner;
-    struct tutti_trace   *trace; /* NULL unless a setting asks for one. */
-    uint64_t              refused;
-    bool                  saw_tags; /* Peers learn of tagged calls only by asking. */
+    struct tutti_gpu_staging *gpu_staging; /* From the first large send between GPUs on. */
+    struct tutti_planner     *planner;
+    struct tutti_trace       *trace; /* NULL unless a setting asks for one. */
+    uint64_t                  refused;
+    bool                      saw_tags; /* Peers learn of tagged calls only by asking. */
 
     /* ---- Written by wireup/ ---- */
     bool               crowded; /* Our local peers and we outnumber our cores. */

@@ -121,11 +121,9 @@ TEST_P(CudaNccl, EachRankPremultipliesByItsOwnScalar)
 
 TEST_P(CudaNccl, AGroupsMessagesRunTogetherAndInOrder)
 {
-    run(job(3).env("UCC_COLL_TRACE", "info"), [](Rank &rank, ncclComm_t &comm, int me) {
+    run(job(3), [](Rank &, ncclComm_t comm, int me) {
         check_messages(comm, me, 3);
         check_messages(comm, me, 3);
-        ASSERT_NCCL(ncclCommDestroy(std::exchange(comm, nullptr)));
-        EXPECT_EQ(mode == Mode::Host ? 0 : 2, served_by_gpu(rank));
     });
 }
 

@@ -1,0 +1,153 @@
+/* Large sends between GPU buffers of one machine go through GPU staging memory. */
+#include "gpu_job.h"
+
+#include <ucc/api/tutti_ext.h>
+
+#include <cmath>
+#include <list>
+#include <numeric>
+
+namespace
+{
+
+constexpr size_t MIB = 1 << 20;
+
+using Words = std::vector<uint32_t>;
+
+Words ramp(size_t bytes, uint32_t first)
+{
+    Words words(bytes / 4);
+    std::iota(words.begin(), words.end(), first);
+    return words;
+}
+
+/* It is posted at once. Its buffer starts as a ramp from `first`. */
+class Message
+{
+public:
+    Message(const Rank &rank, decltype(tutti_send_init) init, uint32_t peer, size_t bytes,
+            uint32_t first, buffer_kind_t kind = BUFFER_CUDA)
+        : buffer(buffer_alloc(kind, bytes))
+    {
+        const tutti_transfer_args_t args = {buffer.data, bytes, UCC_MEMORY_TYPE_UNKNOWN, peer, 7};
+        buffer_write(&buffer, 0, ramp(bytes, first).data(), bytes);
+        EXPECT_OK(init(&args, &request, rank.world.handle));
+        EXPECT_OK(ucc_collective_post(request));
+    }
+    Message(const Message &) = delete;
+    ~Message()
+    {
+        EXPECT_OK(ucc_collective_finalize(request));
+        buffer_free(&buffer);
+    }
+
+    ucc_status_t finish() const { return tutti_request_wait(request, INFINITY); }
+
+    bool holds(size_t offset, size_t bytes, uint32_t first) const
+    {
+        Words words(bytes / 4);
+        buffer_read(&buffer, offset, words.data(), bytes);
+        return words == ramp(bytes, first);
+    }
+
+    ucc_coll_req_h request = nullptr;
+
+private:
+    buffer_t buffer;
+};
+
+void exchange(const Rank &rank, size_t bytes, buffer_kind_t from, buffer_kind_t to)
+{
+    const Message in(rank, tutti_recv_init, TUTTI_ANY_RANK, bytes + 8, 0, to);
+    const Message out(rank, tutti_send_init, 1 - rank.id, bytes, 100 + rank.id, from);
+    size_t        got = 0;
+    ASSERT_OK(in.finish());
+    ASSERT_OK(out.finish());
+    ASSERT_OK(tutti_recv_result(in.request, nullptr, &got));
+    EXPECT_TRUE(got == bytes && in.holds(0, bytes, 101 - rank.id) && in.holds(bytes, 8, bytes / 4));
+}
+
+TEST(CudaTransfer, AnyKindOfMemoryTakesOneMappingAndFewCopies)
+{
+    run_on_gpu(2, [](Rank &rank) {
+        for (const buffer_kind_t kind :
+             {BUFFER_CUDA, BUFFER_CUDA_MANAGED, BUFFER_CUDA_ASYNC, BUFFER_CUDA_STITCHED})
+            exchange(rank, MIB + 4, kind, kind);
+        const unsigned before = on_real_gpu() ? 0 : DRIVER(cuda_double_calls)("cuMemcpyAsync");
+        exchange(rank, 33 * MIB, BUFFER_CUDA, BUFFER_CUDA);
+        if (!on_real_gpu()) {
+            EXPECT_GT(before + 16, DRIVER(cuda_double_calls)("cuMemcpyAsync"));
+            EXPECT_EQ(1U, DRIVER(cuda_double_calls)("cuIpcOpenMemHandle"));
+        }
+        exchange(rank, MIB, BUFFER_CUDA, BUFFER_HOST);
+        exchange(rank, MIB, BUFFER_HOST, BUFFER_CUDA);
+    });
+}
+
+TEST(CudaTransfer, SendsKeepTheirOrderWhenStagingMemoryRunsOut)
+{
+    run_on_gpu(2, [](Rank &rank) {
+        std::list<Message> messages;
+        for (uint32_t i = 0; i < 70; i++)
+            messages.emplace_back(rank, rank.id ? tutti_recv_init : tutti_send_init, 1 - rank.id,
+                                  i % 35 ? MIB / 2 : 8, rank.id ? 0 : i);
+        if (rank.id == 1) /* It says READY for all, and then stands still. */
+            usleep(300000);
+        uint32_t first = 0;
+        for (const Message &message : messages) {
+            ASSERT_OK(message.finish());
+            EXPECT_TRUE(message.holds(0, first % 35 ? MIB / 2 : 8, first));
+            first++;
+        }
+    });
+}
+
+TEST(CudaTransfer, APeerThatCannotMapTakesItThroughTheHost)
+{
+    ONLY_ON_THE_DOUBLE("refuse a mapping");
+    run_on_gpu(2, [](Rank &rank) {
+        if (rank.id == 1)
+            DRIVER(cuda_double_fail)("cuIpcOpenMemHandle", 0);
+        for (int i = 0; i < 2; i++)
+            exchange(rank, MIB, BUFFER_CUDA, BUFFER_CUDA);
+    });
+}
+
+TEST(CudaTransfer, AShortBufferOrACancelledSendFailsOnlyThatMessage)
+{
+    Job job = noisy(gpu_job(2));
+    run_on_gpu(job, [](Rank &rank) {
+        const auto    init = rank.id ? tutti_recv_init : tutti_send_init;
+        const Message misfit(rank, init, 1 - rank.id, rank.id ? MIB - 4 : MIB, rank.id);
+        EXPECT_EQ(rank.id ? UCC_ERR_INVALID_PARAM : UCC_OK, misfit.finish());
+        EXPECT_TRUE(misfit.holds(0, MIB - 4, rank.id));
+
+        if (rank.id == 0) {
+            const Message unmatched(rank, init, 1, MIB, 5);
+            ASSERT_OK(tutti_request_cancel(unmatched.request, nullptr));
+            EXPECT_EQ(UCC_ERR_TIMED_OUT, unmatched.finish());
+        }
+        rank.meet();
+        rank.poll_for(0.05);
+        exchange(rank, MIB, BUFFER_CUDA, BUFFER_CUDA);
+
+        if (rank.id == 1)
+            rank.meet();
+        const Message begun(rank, init, 1 - rank.id, MIB, 9);
+        if (rank.id == 0)
+            rank.meet(false);
+        else
+            rank.poll_for(0.05);
+        rank.meet(false);
+        if (rank.id == 0) {
+            rank.poll_for(0.05); /* Its chunk is staged, and not yet taken. */
+            ASSERT_OK(tutti_request_cancel(begun.request, nullptr));
+            EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.finish());
+        }
+        rank.meet(false);
+        EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.finish());
+        exchange(rank, MIB, BUFFER_CUDA, BUFFER_CUDA);
+    });
+}
+
+} // namespace
