@@ -34,10 +34,10 @@ public:
     {
         for (int member = int(job_ranks_.size()); member < size; member++)
             job_ranks_.push_back(member);
-        options_->group_name = pg_uid_  = name;
+        options_->group_name            = name;
         options_->global_ranks_in_group = job_ranks;
         try {
-            team_ = std::make_shared<Team>(bootstrap_.oob());
+            team_ = std::make_shared<Team>(bootstrap_.oob(), name, job_ranks_.data());
         } catch (const c10::DistBackendError &) {
             std::rethrow_exception(bootstrap_.failure ? bootstrap_.failure
                                                       : std::current_exception());
@@ -523,11 +523,9 @@ private:
             (Futures::nested ? Futures::nested : team_->futures)->await_gpu_callbacks();
         team_->check_health();
         team_->reap();
-        if (!works_) /* PyTorch describes a group only after it has made it. */
-            check(tutti_team_set_name(
-                team_->handle,
-                (pg_desc_.empty() || pg_desc_ == "undefined" ? pg_uid_ : pg_desc_).c_str(),
-                job_ranks_.data()));
+        /* PyTorch describes a group only after it has made it. */
+        if (!works_ && !pg_desc_.empty() && pg_desc_ != "undefined")
+            check(tutti_team_set_name(team_->handle, pg_desc_.c_str(), job_ranks_.data()));
         return c10::make_intrusive<Work>(team_, ++works_, rank_, type, title, profiled);
     }
 

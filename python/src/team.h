@@ -25,11 +25,12 @@ public:
     /* Collectives come first, in their order. Then come sends and receives. */
     using Key = std::pair<bool, uint64_t>;
 
-    explicit Team(const ucc_oob_coll_t &oob)
+    Team(const ucc_oob_coll_t &oob, const std::string &name, const uint32_t *job_ranks)
     {
         const ucc_team_params_t params  = {.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = oob};
         ucc_context_h           context = context_.get();
         check(ucc_team_create_post(&context, 1, &params, &handle));
+        tutti_team_set_name(handle, name.c_str(), job_ranks);
         if (tutti_team_wait(handle, INFINITY) != UCC_OK) {
             const std::string cause = tutti_last_error();
             ucc_team_destroy(handle);

@@ -245,6 +245,27 @@ def test_a_retry_never_meets_a_peers_next_call(rank, size):
     meet("done", size)
 
 
+@on_ranks(4, quiet=False)
+def test_errors_give_the_jobs_ranks_and_the_groups_name(rank, size):
+    groups = [dist.new_group([2, 3], group_desc=name) for name in ("tensor_parallel", "dätä", None)]
+    if rank == 2:
+        groups[0].set_timeout(SHORT)
+        late = "group \"tensor_parallel\": rank 2's bcast .*, root 3 .* waiting for rank 3 "
+        with pytest.raises(dist.DistBackendError, match=late):
+            dist.broadcast(torch.ones(1), 3, groups[0])
+    meet("late", size)
+    if rank >= 2:
+        differ = f'group "dätä": ranks disagree .*: rank {rank} called .*; rank {5 - rank} '
+        with pytest.raises(dist.DistBackendError, match=differ):
+            dist.all_reduce(torch.ones(rank), group=groups[1])
+        if rank == 3:
+            groups[2].abort()
+        aborted = f'group "{groups[2].group_name}": rank 3 of a team of 2 .* has aborted it'
+        with pytest.raises(dist.DistBackendError, match=aborted):
+            dist.all_reduce(torch.ones(1), group=groups[2])
+    meet("done", size)
+
+
 @on_ranks(1, quiet=False)
 def test_a_rank_that_never_comes(rank, size, store):
     for ours in 0, 1:

@@ -3,6 +3,7 @@
 
 #include "core/coll/args.h"
 #include "core/mem/datatype.h"
+#include "core/objects/team.h"
 #include "utils/log.h"
 
 #include <ucc/api/tutti_ext.h>
@@ -38,7 +39,8 @@ tutti_record_t tutti_recorder_read(const tutti_recorder_t *recorder, uint64_t se
     return copy;
 }
 
-const char *tutti_signature_text(tutti_signature_t signature, char text[TUTTI_CALL_TEXT])
+const char *tutti_signature_text(ucc_team_h team, tutti_signature_t signature,
+                                 char text[TUTTI_CALL_TEXT])
 {
     const ucc_coll_type_t type     = (ucc_coll_type_t)UCC_BIT(signature.coll);
     char                  size[32] = "", reduction[48] = "", root[24] = "";
@@ -48,33 +50,34 @@ const char *tutti_signature_text(tutti_signature_t signature, char text[TUTTI_CA
         snprintf(root, sizeof(root), " from any rank");
     else if (type & (TUTTI_CALL_SEND | TUTTI_CALL_RECV))
         snprintf(root, sizeof(root), " %s rank %u", type == TUTTI_CALL_SEND ? "to" : "from",
-                 signature.root);
+                 tutti_job_rank(team, signature.root));
     if (!(type & (TUTTI_COLLS_EMPTY | TUTTI_COLLS_PRIVATE_COUNTS)))
         snprintf(size, sizeof(size), " of %" PRIu64 " bytes", signature.bytes);
     if (type & TUTTI_COLLS_REDUCING)
         snprintf(reduction, sizeof(reduction), ", %s %s", tutti_datatype_name(signature.datatype),
                  tutti_op_name((ucc_reduction_op_t)signature.op));
     if (type & TUTTI_COLLS_ROOTED)
-        snprintf(root, sizeof(root), ", root %u", signature.root);
+        snprintf(root, sizeof(root), ", root %u", tutti_job_rank(team, signature.root));
     snprintf(text, TUTTI_CALL_TEXT, "%.15s%.28s%.40s%.18s", tutti_coll_name(type), size, reduction,
              root);
     return text;
 }
 
-void tutti_recorder_log(const tutti_recorder_t *recorder, uint32_t rank, uint64_t seq)
+void tutti_recorder_log(ucc_team_h team, uint64_t seq)
 {
     char line[RECORDER_SHOWN * 2 * TUTTI_CALL_TEXT] = "", text[TUTTI_CALL_TEXT];
     int  length                                     = 0;
     for (uint64_t k = seq; k > 0 && seq - k < RECORDER_SHOWN; k--) {
-        const tutti_record_t record = tutti_recorder_read(recorder, k);
+        const tutti_record_t record = tutti_recorder_read(team->recorder, k);
         if (record.seq == k)
             length +=
                 snprintf(line + length, sizeof(line) - (size_t)length, " #%" PRIu64 " %s (%s);", k,
-                         tutti_signature_text(record.signature, text),
+                         tutti_signature_text(team, record.signature, text),
                          record.status > 0 ? "running"
                          : record.status   ? "failed"
                                            : "done");
     }
     if (length && tutti_error_printed())
-        tutti_log(TUTTI_LOG_WARN, "rank %u's last calls on that team:%.*s", rank, length - 1, line);
+        tutti_team_warn(team, "rank %u's last calls on that team:%.*s",
+                        tutti_job_rank(team, team->rank), length - 1, line);
 }

@@ -77,9 +77,10 @@ void tutti_recorder_write(tutti_recorder_t *recorder, const tutti_record_t *reco
 tutti_record_t tutti_recorder_read(const tutti_recorder_t *recorder, uint64_t seq);
 
 /* Logs the calls up to `seq`, newest first, in one line, if the error just met was printed. */
-void tutti_recorder_log(const tutti_recorder_t *recorder, uint32_t rank, uint64_t seq);
+void tutti_recorder_log(ucc_team_h team, uint64_t seq);
 
 /* Writes, say, "allreduce of 32 bytes, float32 sum", and returns `text`. */
-const char *tutti_signature_text(tutti_signature_t signature, char text[TUTTI_CALL_TEXT]);
+const char *tutti_signature_text(ucc_team_h team, tutti_signature_t signature,
+                                 char text[TUTTI_CALL_TEXT]);
 
 #endif

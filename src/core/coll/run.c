@@ -96,10 +96,12 @@ static ucc_status_t run_accept(const tutti_wire_t *wire, uint32_t rank,
         return tutti_watchdog_mismatch(request, message->header.key.source,
                                        message->header.history);
     if (TUTTI_UNLIKELY(message->got_bytes != message->bytes))
-        return tutti_fail(UCC_ERR_INVALID_PARAM,
-                          "%s: rank %u expects %zu bytes from rank %u, which sent %zu",
-                          tutti_coll_name(request->call.type), request->team->rank, message->bytes,
-                          message->header.key.source, message->got_bytes);
+        return tutti_team_error(request->team, UCC_ERR_INVALID_PARAM,
+                                "%s: rank %u expects %zu bytes from rank %u, which sent %zu",
+                                tutti_coll_name(request->call.type),
+                                tutti_job_rank(request->team, request->team->rank), message->bytes,
+                                tutti_job_rank(request->team, message->header.key.source),
+                                message->got_bytes);
     return UCC_OK;
 }
 

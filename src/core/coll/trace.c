@@ -164,8 +164,9 @@ void tutti_trace_call(const tutti_request_t *request, ucc_status_t status)
     }
     const char *tl = transport ? transport->component->name : "none";
     if (context->settings->coll_trace)
-        tutti_print("rank %u of %u: %s: tl/%s, %s: %s", team->rank, team->size,
-                    tutti_signature_text(request->signature, text), tl, algorithm,
+        tutti_print("%s: %s: tl/%s, %s: %s",
+                    tutti_rank_text(team, team->rank, TUTTI_RANK_OF_SIZE).text,
+                    tutti_signature_text(team, request->signature, text), tl, algorithm,
                     ucc_status_string(status));
     if (context->trace->file)
         trace_event(request, status, tl, algorithm);

@@ -151,12 +151,13 @@ const char *tutti_awaited_text(const tutti_request_t *request, char text[TUTTI_R
         count = tutti_awaited_ranks(request, ranks);
     if (!count)
         return "its peers";
-    int length = sprintf(text, count == 1 ? "rank" : "ranks");
+    if (count == 1) {
+        sprintf(text, "%s", tutti_rank_text(request->team, *ranks, TUTTI_RANK_PROCESS).text);
+        return text;
+    }
+    int length = sprintf(text, "ranks");
     for (unsigned i = 0; i < count; i++)
-        length += sprintf(text + length, "%s %u", i ? "," : "", ranks[i]);
-    if (count == 1)
-        snprintf(text + length, TUTTI_RANKS_TEXT - (size_t)length, " (host %s, pid %d)",
-                 tutti_team_address(request->team, *ranks)->host,
-                 tutti_team_address(request->team, *ranks)->pid);
+        length +=
+            sprintf(text + length, "%s %u", i ? "," : "", tutti_job_rank(request->team, ranks[i]));
     return text;
 }

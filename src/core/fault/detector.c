@@ -45,7 +45,8 @@ static void detector_record(ucc_team_h team, uint32_t rank, const tutti_loss_t *
         tutti_control_spread_loss(team);
     } else if (loss->cause == TUTTI_LOSS_UNREACHABLE) {
         snprintf(reason, sizeof(reason), "rank %u cannot reach rank %u over %s",
-                 detector_rank(team, loss->witness), rank, loss->path);
+                 tutti_job_rank(team, detector_rank(team, loss->witness)),
+                 tutti_job_rank(team, rank), loss->path);
         tutti_abort_announce(team, reason);
     }
 }
@@ -103,24 +104,23 @@ ucc_status_t tutti_detector_report(ucc_team_h team)
     static const char *const ends[] = {[TUTTI_LOSS_DIED]         = "has died",
                                        [TUTTI_LOSS_DIED_OR_LEFT] = "has died or left",
                                        [TUTTI_LOSS_LEFT]         = "has destroyed its context"};
-    const tutti_address_t   *lost   = tutti_team_address(team, team->dead_rank);
-    const char              *result = team->setup ? "cannot be made" : "has failed";
+    const tutti_rank_text_t  lost =
+        tutti_rank_text(team, team->dead_rank, TUTTI_RANK_OF_TEAM | TUTTI_RANK_PROCESS);
+    const char *result = team->setup ? "cannot be made" : "has failed";
 
     if (team->inner)
         return UCC_ERR_IO_ERROR;
     if (team->loss.cause == TUTTI_LOSS_UNREACHABLE) {
         const uint32_t witness = detector_rank(team, team->loss.witness);
-        tutti_fail(UCC_ERR_IO_ERROR,
-                   "rank %u (host %s) cannot reach rank %u of a team of %u (host %s, pid %d) over "
-                   "%s, so the team %s",
-                   witness, tutti_team_address(team, witness)->host, team->dead_rank, team->size,
-                   lost->host, lost->pid, team->loss.path, result);
+        tutti_team_error(team, UCC_ERR_IO_ERROR,
+                         "rank %u (host %s) cannot reach %s over %s, so the team %s",
+                         tutti_job_rank(team, witness), tutti_team_address(team, witness)->host,
+                         lost.text, team->loss.path, result);
     } else {
-        tutti_fail(UCC_ERR_IO_ERROR, "rank %u of a team of %u (host %s, pid %d) %s, so the team %s",
-                   team->dead_rank, team->size, lost->host, lost->pid, ends[team->loss.cause],
-                   result);
+        tutti_team_error(team, UCC_ERR_IO_ERROR, "%s %s, so the team %s", lost.text,
+                         ends[team->loss.cause], result);
     }
-    tutti_recorder_log(team->recorder, team->rank, team->seq);
+    tutti_recorder_log(team, team->seq);
     return UCC_ERR_IO_ERROR;
 }
 

@@ -39,11 +39,11 @@ void tutti_abort_hear(ucc_team_h team, const tutti_notice_t *notice)
 
 ucc_status_t tutti_abort_report(ucc_team_h team)
 {
-    const tutti_notice_t  *notice  = team->aborted ? &team->own_notice : tutti_abort_notice(team);
-    const tutti_address_t *address = team->members[notice->by - 1].proc->address;
-    return tutti_fail(UCC_ERR_IO_ERROR,
-                      "rank %u of a team of %u (host %s, pid %d) has aborted it: %s",
-                      notice->by - 1, team->size, address->host, address->pid, notice->reason);
+    const tutti_notice_t *notice = team->aborted ? &team->own_notice : tutti_abort_notice(team);
+    return tutti_team_error(
+        team, UCC_ERR_IO_ERROR, "%s has aborted it: %s",
+        tutti_rank_text(team, notice->by - 1, TUTTI_RANK_OF_TEAM | TUTTI_RANK_PROCESS).text,
+        notice->reason);
 }
 
 void tutti_abort_announce(ucc_team_h team, const char *reason)

@@ -39,13 +39,14 @@ static ucc_status_t watchdog_say_history(const tutti_request_t *request, uint32_
     ucc_team_h team = request->team;
     if (tutti_detector_explain(team) != UCC_OK) /* An abort or a death ends calls unevenly. */
         return UCC_ERR_IO_ERROR;
-    tutti_fail(
-        UCC_ERR_INVALID_PARAM,
-        "%s fails on rank %u, since its history of failed calls%s differs from that of rank %u "
-        "(host %s, pid %d): one of them may be retrying a call that the other has finished",
-        tutti_coll_name(request->call.type), team->rank, request->tagged ? " with this tag" : "",
-        rank, tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid);
-    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
+    tutti_team_error(
+        team, UCC_ERR_INVALID_PARAM,
+        "%s fails on rank %u, since its history of failed calls%s differs from that of %s: "
+        "one of them may be retrying a call that the other has finished",
+        tutti_coll_name(request->call.type), tutti_job_rank(team, team->rank),
+        request->tagged ? " with this tag" : "",
+        tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text);
+    tutti_recorder_log(team, request->tagged ? 0 : request->call.seq);
     return UCC_ERR_INVALID_PARAM;
 }
 
@@ -56,13 +57,14 @@ static ucc_status_t watchdog_say_mismatch(const tutti_request_t *request, uint32
     char       ours[TUTTI_CALL_TEXT], theirs[TUTTI_CALL_TEXT];
     if (record->history != request->history)
         return watchdog_say_history(request, rank);
-    tutti_fail(
-        UCC_ERR_INVALID_PARAM,
-        "ranks disagree on call %lu%s: rank %u called %s; rank %u (host %s, pid %d) called %s",
-        request->call.seq, request->tagged ? " of a tag" : "", team->rank,
-        tutti_signature_text(request->signature, ours), rank, tutti_team_address(team, rank)->host,
-        tutti_team_address(team, rank)->pid, tutti_signature_text(record->signature, theirs));
-    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
+    tutti_team_error(team, UCC_ERR_INVALID_PARAM,
+                     "ranks disagree on call %lu%s: rank %u called %s; %s called %s",
+                     request->call.seq, request->tagged ? " of a tag" : "",
+                     tutti_job_rank(team, team->rank),
+                     tutti_signature_text(team, request->signature, ours),
+                     tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text,
+                     tutti_signature_text(team, record->signature, theirs));
+    tutti_recorder_log(team, request->tagged ? 0 : request->call.seq);
     return UCC_ERR_INVALID_PARAM;
 }
 
@@ -89,11 +91,10 @@ static ucc_status_t watchdog_blame(tutti_request_t *request, uint32_t rank, uint
     if (culprit && culprit <= team->size)
         rank = culprit - 1;
     tutti_request_blame(request, rank);
-    tutti_fail(status, "%s fails on rank %u, since rank %u (host %s, pid %d) %s%s",
-               tutti_coll_name(request->call.type), team->rank, rank,
-               tutti_team_address(team, rank)->host, tutti_team_address(team, rank)->pid, deed,
-               detail);
-    tutti_recorder_log(team->recorder, team->rank, request->tagged ? 0 : request->call.seq);
+    tutti_team_error(team, status, "%s fails on rank %u, since %s %s%s",
+                     tutti_coll_name(request->call.type), tutti_job_rank(team, team->rank),
+                     tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text, deed, detail);
+    tutti_recorder_log(team, request->tagged ? 0 : request->call.seq);
     return status;
 }
 
@@ -201,8 +202,10 @@ ucc_status_t tutti_watchdog_mismatch(tutti_request_t *request, uint32_t rank, ui
         tutti_control_ask(request, rank);
         tutti_request_hold(request, tutti_now() + WATCHDOG_ANSWER_SECONDS);
     }
-    return tutti_fail(UCC_ERR_INVALID_PARAM, "rank %u's arguments do not match rank %u's %s", rank,
-                      team->rank, tutti_signature_text(request->signature, text));
+    return tutti_team_error(team, UCC_ERR_INVALID_PARAM,
+                            "rank %u's arguments do not match rank %u's %s",
+                            tutti_job_rank(team, rank), tutti_job_rank(team, team->rank),
+                            tutti_signature_text(team, request->signature, text));
 }
 
 ucc_status_t tutti_watchdog_explain(tutti_request_t *request, ucc_status_t status)
@@ -217,8 +220,9 @@ ucc_status_t tutti_watchdog_explain(tutti_request_t *request, ucc_status_t statu
     if (status == UCC_ERR_INVALID_PARAM || status == UCC_ERR_IO_ERROR)
         cause = watchdog_look(request, 0);
     if (cause == UCC_OK && status == UCC_ERR_IO_ERROR)
-        tutti_fail(status, "%s fails on rank %u, since a peer has left or cannot be reached",
-                   tutti_coll_name(request->call.type), team->rank);
+        tutti_team_error(team, status,
+                         "%s fails on rank %u, since a peer has left or cannot be reached",
+                         tutti_coll_name(request->call.type), tutti_job_rank(team, team->rank));
     return cause == UCC_OK ? status : cause;
 }
 
@@ -293,14 +297,16 @@ static void watchdog_peers(tutti_request_t *request, double now, unsigned *askin
 /* Fails a request with a line that has `what` and the ranks that it waits for. */
 static void watchdog_time_out(tutti_request_t *request, const char *what)
 {
-    char call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
-    tutti_fail(UCC_ERR_TIMED_OUT, "rank %u's %s %.200s, waiting for %s", request->team->rank,
-               tutti_signature_text(request->signature, call), what,
-               request->state <= TUTTI_REQUEST_DEFERRED
-                   ? "an earlier call, its stream or its trigger"
-                   : tutti_awaited_text(request, ranks));
+    char       call[TUTTI_CALL_TEXT], ranks[TUTTI_RANKS_TEXT];
+    ucc_team_h team = request->team;
+    tutti_team_error(team, UCC_ERR_TIMED_OUT, "rank %u's %s %.200s, waiting for %s",
+                     tutti_job_rank(team, team->rank),
+                     tutti_signature_text(team, request->signature, call), what,
+                     request->state <= TUTTI_REQUEST_DEFERRED
+                         ? "an earlier call, its stream or its trigger"
+                         : tutti_awaited_text(request, ranks));
     if (!request->tagged)
-        tutti_recorder_log(request->team->recorder, request->team->rank, request->team->seq);
+        tutti_recorder_log(team, team->seq);
     tutti_request_fail(request, UCC_ERR_TIMED_OUT);
 }
 
@@ -352,10 +358,10 @@ static bool watchdog_request(tutti_request_t *request, double now, unsigned *ask
         if (request->since < team->said_late_at)
             return true;
         team->said_late_at = now;
-        tutti_log(TUTTI_LOG_WARN, "rank %u of %u has waited %.3g s in %s for %s, and waits on",
-                  request->team->rank, request->team->size, now - request->since,
-                  tutti_signature_text(request->signature, call),
-                  tutti_awaited_text(request, ranks));
+        tutti_team_warn(team, "%s has waited %.3g s in %s for %s, and waits on",
+                        tutti_rank_text(team, team->rank, TUTTI_RANK_OF_SIZE).text,
+                        now - request->since, tutti_signature_text(team, request->signature, call),
+                        tutti_awaited_text(request, ranks));
     }
     return true;
 }

@@ -108,6 +108,7 @@ struct ucc_team {
     tutti_exchange_t     exchange;
     uint64_t             splits;              /* Calls of ucc_team_create_from_parent on it. */
     bool                 inner;               /* A subteam. The whole team speaks for it. */
+    ucc_team_h           parent;              /* Of a subteam, whose lines use its names. */
     bool                 destroyed;           /* By the caller. */
     bool                 roots_are_endpoints; /* Of the context. See open_mpi.h. */
     ucc_post_ordering_t  ordering;

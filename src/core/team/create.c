@@ -299,10 +299,12 @@ ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uin
         return members_no_memory(size);
     for (uint32_t rank = 0; rank < size; rank++) {
         team->members[rank].proc = parent->members[ranks[rank]].proc;
+        team->eps[rank]          = ranks[rank];
         if (ranks[rank] == parent->rank)
             team->rank = rank;
     }
     team->inner      = true;
+    team->parent     = parent;
     team->setup->key = tutti_hash(~parent->id, purpose);
     team->setup->ep  = parent->rank; /* So `eps` maps its ranks to the parent's. */
     tutti_team_wake(team);

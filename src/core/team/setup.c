@@ -386,8 +386,8 @@ static ucc_status_t setup_agree(ucc_team_h team)
         const tutti_setup_record_t *record = &team->setup->records[rank];
         tutti_member_t             *member = &team->members[rank];
         if (record->failed)
-            return tutti_fail(UCC_ERR_NO_RESOURCE, "rank %u (host %s, pid %d) cannot join the team",
-                              rank, member->proc->address->host, member->proc->address->pid);
+            return tutti_team_error(team, UCC_ERR_NO_RESOURCE, "%s cannot join the team",
+                                    tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text);
         team->detour |= record->jammed;
         member->number  = record->number;
         team->eps[rank] = record->value;

@@ -214,10 +214,10 @@ void tutti_setup_watch(ucc_team_h team, double now)
     }
     if (awaited && !setup->said_late && now > setup->since + team->context->settings->late_after) {
         setup->said_late = true;
-        tutti_log(TUTTI_LOG_WARN,
-                  "rank %u of %u has waited %.3g s for pid %d on %s to make a team, "
-                  "and waits on",
-                  team->rank, team->size, now - setup->since, awaited->address->pid,
-                  awaited->address->host);
+        tutti_team_warn(team,
+                        "%s has waited %.3g s for pid %d on %s to make a team, "
+                        "and waits on",
+                        tutti_rank_text(team, team->rank, TUTTI_RANK_OF_SIZE).text,
+                        now - setup->since, awaited->address->pid, awaited->address->host);
     }
 }

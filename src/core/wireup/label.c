@@ -39,6 +39,8 @@ ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32
 
 uint32_t tutti_job_rank(ucc_team_h team, uint32_t rank)
 {
+    if (team->parent && rank < team->size)
+        return tutti_job_rank(team->parent, (uint32_t)team->eps[rank]);
     return team->label && rank < team->size ? team->label->job_ranks[rank] : rank;
 }
 
@@ -56,6 +58,8 @@ tutti_rank_text_t tutti_rank_text(ucc_team_h team, uint32_t rank, unsigned detai
     int               length = sprintf(made.text, "rank %u", tutti_job_rank(team, rank));
     if ((details & TUTTI_RANK_OF_SIZE) && !label_renumbers(team))
         length += sprintf(made.text + length, " of %u", team->size);
+    if (details & TUTTI_RANK_OF_TEAM)
+        length += sprintf(made.text + length, " of a team of %u", team->size);
     if (details & TUTTI_RANK_PROCESS)
         sprintf(made.text + length, " (host %.63s, pid %d)", tutti_team_address(team, rank)->host,
                 tutti_team_address(team, rank)->pid);
@@ -65,6 +69,7 @@ tutti_rank_text_t tutti_rank_text(ucc_team_h team, uint32_t rank, unsigned detai
 TUTTI_PRINTF(3, 0)
 static void label_format(ucc_team_h team, char line[PIPE_BUF], const char *format, va_list args)
 {
+    team = team->parent ? team->parent : team;
     const int length =
         team->label && *team->label->name ? sprintf(line, "group \"%s\": ", team->label->name) : 0;
     vsnprintf(line + length, PIPE_BUF - (size_t)length, format, args);

@@ -3,7 +3,7 @@
 #ifndef TUTTI_CORE_LABEL_H
 #define TUTTI_CORE_LABEL_H
 
-#include <ucc/api/tutti_plugin.h>
+#include <ucc/api/tutti_tl.h>
 
 #define TUTTI_LABEL_NAME_BYTES 96
 
@@ -18,20 +18,17 @@ typedef struct tutti_rank_text {
 } tutti_rank_text_t;
 
 typedef enum {
-    TUTTI_RANK_PLAIN   = 0,      /* "rank 3" */
     TUTTI_RANK_OF_SIZE = 1 << 0, /* "rank 3 of 4", unless the ranks are a larger job's. */
-    TUTTI_RANK_PROCESS = 1 << 1  /* "rank 3 (host a, pid 7)" */
+    TUTTI_RANK_OF_TEAM = 1 << 1, /* "rank 3 of a team of 4" */
+    TUTTI_RANK_PROCESS = 1 << 2  /* "rank 3 (host a, pid 7)" */
 } tutti_rank_detail_t;
 
 /* The calls below are made under the context's lock. */
 
-/* The number by which users know a rank of the team. */
-uint32_t          tutti_job_rank(ucc_team_h team, uint32_t rank);
 tutti_rank_text_t tutti_rank_text(ucc_team_h team, uint32_t rank, unsigned details);
 
-/* As tutti_fail and tutti_log. The line starts with the team's name, if it has one. */
-ucc_status_t tutti_team_error(ucc_team_h team, ucc_status_t status, const char *format, ...)
-    TUTTI_PRINTF(3, 4);
+/* As tutti_team_error, but a warning. */
+
 void tutti_team_warn(ucc_team_h team, const char *format, ...) TUTTI_PRINTF(2, 3);
 
 #endif

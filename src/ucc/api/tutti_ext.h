@@ -86,7 +86,8 @@ ucc_status_t tutti_collective_end_mark(ucc_coll_req_h request, tutti_mark_t *mar
 
 /* Has this rank's errors, warnings and trace call the team `name` (its first 95 bytes), and its
  * rank r `job_ranks[r]`. Either may be NULL, and both are copied. It is local, and may be called at
- * any time after ucc_team_create_post. */
+ * any time after ucc_team_create_post, but after ucc_team_create_from_parent only once it is made.
+ */
 ucc_status_t tutti_team_set_name(ucc_team_h team, const char *name, const uint32_t *job_ranks);
 
 /* As tutti_explain, but under the context's settings: UCC_TLS, UCC_CLS and the TUNE ones. */

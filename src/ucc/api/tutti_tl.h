@@ -382,6 +382,12 @@ TUTTI_EXPORT ucc_status_t tutti_fd_send(const tutti_tl_team_params_t *params, ui
 TUTTI_EXPORT ucc_status_t tutti_fd_recv(const tutti_tl_team_params_t *params, uint32_t rank,
                                         uint64_t key, int *fd, void *note, size_t bytes);
 
+/* For lines about a team, from within an entry. The first gives the number by which users know a
+ * rank. The second is tutti_fail, with the team's name in front if the client has given it one. */
+TUTTI_EXPORT uint32_t     tutti_job_rank(ucc_team_h team, uint32_t rank);
+TUTTI_EXPORT ucc_status_t tutti_team_error(ucc_team_h team, ucc_status_t status, const char *format,
+                                           ...) TUTTI_PRINTF(3, 4);
+
 END_C_DECLS
 
 #endif

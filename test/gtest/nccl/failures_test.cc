@@ -82,6 +82,39 @@ TEST_P(CudaNccl, RanksThatDisagreeFailInsteadOfHanging)
     });
 }
 
+TEST(CudaNcclCalls, ErrorsGiveTheFirstCommunicatorsRanksAndTheName)
+{
+    Job job   = noisy(nccl_job(3, Mode::Host).env("UCC_LATE_WARNING", "0.1"));
+    job.dying = {2};
+    run(job, [](Rank &rank, ncclComm_t comm, int me) {
+        ncclComm_t   pairs[2];
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        int          x      = 0;
+        config.commName     = "tensor\nparallel";
+        for (int i = 0; i < 2; i++)
+            ASSERT_NCCL(ncclCommSplit(comm, me ? 0 : NCCL_SPLIT_NOCOLOR, 0, &pairs[i],
+                                      i ? nullptr : &config));
+        rank.meet();
+        if (me == 2) {
+            while (!rank.word(0))
+                usleep(1000);
+            usleep(500000);
+            raise(SIGKILL);
+        }
+        if (me == 0)
+            return;
+        rank.word(0) = 1;
+        EXPECT_REFUSAL(ncclRemoteError, ncclBcast(&x, 1, ncclInt, 1, pairs[0], nullptr),
+                       "group \"tensor parallel\": rank 2 of a team of 2", "has died");
+        EXPECT_TRUE(mentions(
+            rank.said(), {"group \"tensor parallel\": rank 1 has waited", "root 2 for rank 2 "}));
+        EXPECT_REFUSAL(ncclRemoteError, ncclRecv(&x, 1, ncclInt, 1, pairs[1], nullptr),
+                       "group \"split 2\": rank 2");
+        for (ncclComm_t pair : pairs)
+            ASSERT_NCCL(ncclCommDestroy(pair));
+    });
+}
+
 TEST(CudaNcclStreams, AnAbortFailsAPeersQueuedCallWhichDestroyThenReports)
 {
     run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {

@@ -240,10 +240,11 @@ static ucc_status_t ahead_failure(const cuda_team_t *team, const tutti_call_t *c
     const uint64_t cause = cuda_load(&team->ahead.signals->broken_for);
     if (!cause || cause == call->seq)
         return UCC_ERR_IO_ERROR;
-    return tutti_fail(UCC_ERR_NO_RESOURCE,
-                      "call %lu fails on rank %u, since it was queued on the GPU with call %lu, "
-                      "which has failed",
-                      call->seq, team->rank, cause);
+    return tutti_team_error(
+        team->params->team, UCC_ERR_NO_RESOURCE,
+        "call %lu fails on rank %u, since it was queued on the GPU with call %lu, "
+        "which has failed",
+        call->seq, tutti_job_rank(team->params->team, team->rank), cause);
 }
 
 ucc_status_t cuda_ahead_enqueue(cuda_team_t *team, const tutti_call_t *call)

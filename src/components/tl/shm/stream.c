@@ -298,10 +298,11 @@ static ucc_status_t stream_meet(shm_call_t *state, const tutti_call_t *call)
             const size_t sent =
                 stream->rings > 1 ? ((const size_t *)source->window)[team->rank] : slot->bytes;
             if (sent > source->bytes || (sent < source->bytes && !call->dst_is_room))
-                return tutti_fail(
-                    UCC_ERR_INVALID_PARAM,
+                return tutti_team_error(
+                    team->params->team, UCC_ERR_INVALID_PARAM,
                     "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu",
-                    team->rank, source->bytes, rank, sent);
+                    tutti_job_rank(team->params->team, team->rank), source->bytes,
+                    tutti_job_rank(team->params->team, rank), sent);
             source->bytes = sent;
             source->window += stream_table_bytes(stream, call);
         }
