@@ -27,10 +27,23 @@ void signal_self_after(double seconds, int signal)
     event.sigev_notify    = SIGEV_SIGNAL;
     event.sigev_signo     = signal;
     when.it_value.tv_nsec = static_cast<long>(seconds * 1e9);
-    if (signal == SIGCONT) /* Again and again, should the stop come late. */
-        when.it_interval = when.it_value;
     ASSERT_EQ(0, timer_create(CLOCK_MONOTONIC, &event, &timer));
     ASSERT_EQ(0, timer_settime(timer, 0, &when, nullptr));
+}
+
+/* A child sends both signals, in order. With timers, a stop discards a SIGCONT that is pending. */
+void stop_self_after(double seconds)
+{
+    const pid_t self = getpid();
+    if (fork() != 0)
+        return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    for (const int signal : {SIGSTOP, SIGCONT}) {
+        usleep(static_cast<useconds_t>(1e6 * (signal == SIGSTOP ? seconds : seconds + 0.03)));
+        if (getppid() == self)
+            kill(self, signal);
+    }
+    _exit(0);
 }
 
 /* An outage that strikes one machine: all its traffic or that with one other, one way or both. */
@@ -107,10 +120,8 @@ public:
                 storm_timer = rank.net().begin(storm->outage, storm->seconds);
             if (kills && rank.id == victim && step == kill_step)
                 crashes ? crash(rank) : signal_self_after(delay, SIGKILL);
-            if (rank.id == sleeper && step == stop_step) {
-                signal_self_after(delay + 0.03, SIGCONT);
-                signal_self_after(delay / 2, SIGSTOP);
-            }
+            if (rank.id == sleeper && step == stop_step)
+                stop_self_after(delay / 2);
             step < 2 || random.one_in(10) ? make_team(rank) : call(rank);
             /* An abort closes a connection that holds its messages for a second. */
             if (random.one_in(2 * STEPS) && (!storm || storm->is_long))

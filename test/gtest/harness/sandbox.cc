@@ -261,11 +261,13 @@ Network::Network(std::vector<unsigned> machine_of_rank, const std::string &scrip
                              "ip link add port$n up master bridge0 type veth peer name eth0 "
                              "netns /proc/$PPID/fd/" +
                              std::to_string(machines.back()));
-        shell_in(machines.back(), number +
-                                      "ip link set lo up\n"
-                                      "ip address add 192.0.2.$((n + 1))/24 dev eth0\n"
-                                      "ip link set eth0 up\n" +
-                                      script);
+        shell_in(machines.back(),
+                 number +
+                     "ip link set lo up\n"
+                     "ip address add 192.0.2.$((n + 1))/24 dev eth0\n"
+                     "ip link set eth0 up\n"
+                     "until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done\n" +
+                     script);
     }
 }
 
