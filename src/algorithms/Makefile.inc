@@ -28,9 +28,13 @@ simulator_sources = $(plan_sources) src/utils/text.c \
 
 gtest_sources += $(simulator_sources) \
 	test/plans/checker.cc test/plans/checker.h \
+	test/plans/hierarchy_checker.cc test/plans/hierarchy_checker.h \
+	test/plans/hierarchy_proof_test.cc \
+	test/plans/hierarchy_run_test.cc \
 	test/plans/model_test.cc \
 	test/plans/proof_test.cc \
-	test/plans/run_test.cc
+	test/plans/run_test.cc \
+	test/plans/symbols.h
 
 check_PROGRAMS             += test/plans/simulate
 test_plans_simulate_SOURCES = $(simulator_sources) src/utils/names.c test/plans/simulate_main.cc

@@ -61,9 +61,14 @@ static size_t row_bytes(const builder_t *b)
 
 /* ---- Regions ---- */
 
+static ptrdiff_t offset_in(tutti_region_t whole, size_t offset)
+{
+    return whole.at.offset + (ptrdiff_t)offset;
+}
+
 static tutti_region_t within(tutti_region_t whole, size_t offset, size_t bytes)
 {
-    return (tutti_region_t){{whole.at.space, whole.at.offset + (ptrdiff_t)offset}, bytes, 1, NULL};
+    return (tutti_region_t){{whole.at.space, offset_in(whole, offset)}, bytes, 1, NULL};
 }
 
 static tutti_region_t block_of(tutti_region_t all, uint32_t block)
@@ -97,7 +102,7 @@ static tutti_region_t by_rank(const builder_t *b, tutti_region_t row)
 {
     const uint32_t first = b->layout->first_place[b->machine];
     tutti_region_t all = within(row, places_bytes(b, 0, first), places_bytes(b, first, first + 1));
-    tutti_span_t  *spans = b->plan->spans;
+    tutti_span_t  *spans = b->plan->machine_spans;
     all.blocks           = b->layout->ranks_on[b->machine];
     if (!(b->call->type & UNEVEN_TYPES))
         return all;
@@ -113,7 +118,7 @@ static tutti_region_t by_machine(const builder_t *b, tutti_region_t row, uint32_
     const tutti_spread_t spread = b->layout->spread;
     const uint32_t      *first  = b->layout->first_place;
     tutti_region_t       all    = within(row, 0, depth * places_bytes(b, 0, spread.most));
-    tutti_span_t        *spans  = b->plan->spans + spread.most;
+    tutti_span_t        *spans  = b->plan->leader_spans;
     all.blocks                  = spread.machines;
     if (!(b->call->type & UNEVEN_TYPES) && (uint64_t)all.blocks * spread.most == b->layout->size)
         return all;
@@ -137,22 +142,21 @@ static void emit_copy(builder_t *b, tutti_copies_t *list, tutti_copy_t copy)
 /* Packs the input into `row` before the way up, or unpacks `row` after the way down. */
 static void copy_row(builder_t *b, tutti_space_t space, tutti_region_t row)
 {
-    const bool      input = space == TUTTI_SPACE_SRC;
-    tutti_copies_t *list =
-        input ? &b->plan->phases[TUTTI_PHASE_UP].before : &b->plan->phases[TUTTI_PHASE_DOWN].after;
+    const bool cells = b->call->type == UCC_COLL_TYPE_ALLTOALLV;
+    ptrdiff_t  at    = row.at.offset;
     for (uint32_t place = 0; place < b->layout->size; place++) {
-        tutti_copy_t  copy  = {.bytes = places_bytes(b, place, place + 1),
-                               .rows  = 1,
-                               .peer  = b->layout->rank_at[place]};
-        tutti_place_t block = {space, 0};
-        if (b->call->type == UCC_COLL_TYPE_ALLTOALLV)
-            copy.kind = input ? TUTTI_COPY_TO_CELL : TUTTI_COPY_FROM_CELL;
+        const uint32_t  peer  = b->layout->rank_at[place];
+        const ptrdiff_t slice = cells ? 0 : slice_of(b, space, peer).at.offset;
+        const size_t    bytes = places_bytes(b, place, place + 1);
+        if (space == TUTTI_SPACE_SRC)
+            emit_copy(b, &b->plan->phases[TUTTI_PHASE_UP].before,
+                      (tutti_copy_t){cells ? TUTTI_COPY_PACK_CELL : TUTTI_COPY_PACK, peer, .to = at,
+                                     .from = slice, .bytes = bytes});
         else
-            block = slice_of(b, space, copy.peer).at;
-        copy.to   = input ? row.at : block;
-        copy.from = input ? block : row.at;
-        emit_copy(b, list, copy);
-        row.at.offset += (ptrdiff_t)copy.bytes;
+            emit_copy(b, &b->plan->phases[TUTTI_PHASE_DOWN].after,
+                      (tutti_copy_t){cells ? TUTTI_COPY_UNPACK_CELL : TUTTI_COPY_UNPACK, peer,
+                                     .to = slice, .from = at, .bytes = bytes});
+        at += (ptrdiff_t)bytes;
     }
 }
 
@@ -212,9 +216,9 @@ static void relay(const builder_t *b, tutti_phase_t phase, tutti_region_t row)
     if (root == 0)
         return;
     const tutti_region_t all = {row.at, row.block_bytes, b->layout->ranks_on[b->machine],
-                                b->plan->spans};
+                                b->plan->machine_spans};
     for (uint32_t i = 0; i < all.blocks; i++)
-        b->plan->spans[i] = (tutti_span_t){0, i == root ? row.block_bytes : 0};
+        b->plan->machine_spans[i] = (tutti_span_t){0, i == root ? row.block_bytes : 0};
     if (phase == TUTTI_PHASE_UP)
         up(b, UCC_COLL_TYPE_GATHER, block_of(all, b->local), all);
     else
@@ -297,13 +301,15 @@ static void transpose(builder_t *b, tutti_region_t in, tutti_region_t out)
         const size_t at    = b->layout->first_place[machine] * unit;
         const size_t bytes = b->layout->ranks_on[machine] * unit;
         emit_copy(b, &b->plan->phases[TUTTI_PHASE_ACROSS].before,
-                  (tutti_copy_t){within(out, at * depth, 0).at, within(in, at, 0).at, bytes, depth,
+                  (tutti_copy_t){TUTTI_COPY_TRANSPOSE, .to = offset_in(out, at * depth),
+                                 .from = offset_in(in, at), .bytes = bytes, .pieces = depth,
                                  .to_stride = bytes, .from_stride = row});
     }
     /* From [place][receiver] to [receiver][place]. */
     for (size_t at = 0; at < row; at += unit)
         emit_copy(b, &b->plan->phases[TUTTI_PHASE_DOWN].before,
-                  (tutti_copy_t){within(out, at, 0).at, within(in, at * depth, 0).at, unit, depth,
+                  (tutti_copy_t){TUTTI_COPY_TRANSPOSE, .to = offset_in(out, at),
+                                 .from = offset_in(in, at * depth), .bytes = unit, .pieces = depth,
                                  .to_stride = row, .from_stride = unit});
 }
 
@@ -349,13 +355,17 @@ static bool needs_packing(const tutti_layout_t *layout, const tutti_call_t *call
 static ucc_status_t plan_reserve(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
                                  bool copies)
 {
-    if (!plan->spans)
-        plan->spans = calloc(layout->spread.most + layout->spread.machines, sizeof(*plan->spans));
+    const size_t size = layout->size;
+    if (!plan->call_spans)
+        plan->call_spans =
+            calloc(size + layout->spread.most + layout->spread.machines, sizeof(tutti_span_t));
     if (!plan->copies && copies)
-        plan->copies = calloc(layout->size, MOST_COPIES_A_RANK * sizeof(*plan->copies));
-    if (!plan->spans || (!plan->copies && copies))
-        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the plan of a call on %u ranks",
-                          layout->size);
+        plan->copies = calloc(size, MOST_COPIES_A_RANK * sizeof(*plan->copies));
+    if (!plan->call_spans || (!plan->copies && copies))
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the plan of a call on %zu ranks",
+                          size);
+    plan->machine_spans = plan->call_spans + size;
+    plan->leader_spans  = plan->machine_spans + layout->spread.most;
     return UCC_OK;
 }
 
@@ -365,7 +375,10 @@ ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutt
     const ucc_coll_type_t         type  = call->type;
     const tutti_hierarchy_shape_t shape = {call->bytes, slice,          fragment,
                                            call->root,  (uint16_t)type, call->in_place};
-    if (!(type & UNEVEN_TYPES) && memcmp(&plan->shape, &shape, sizeof(shape)) == 0)
+    const tutti_span_t           *spans = sizing_side(call)->spans;
+    const size_t spans_bytes            = type & UNEVEN_TYPES ? call->size * sizeof(*spans) : 0;
+    if (memcmp(&plan->shape, &shape, sizeof(shape)) == 0 &&
+        (!spans_bytes || memcmp(plan->call_spans, spans, spans_bytes) == 0))
         return UCC_OK;
 
     builder_t          b = {.plan     = plan,
@@ -380,7 +393,12 @@ ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutt
         plan_reserve(plan, layout, b.packs || (type & TUTTI_ALLTOALL_TYPES));
     if (status != UCC_OK)
         return status;
-    *plan = (tutti_hierarchy_plan_t){.copies = plan->copies, .spans = plan->spans, .shape = shape};
+    memset(plan->phases, 0, sizeof(plan->phases));
+    plan->staging_bytes = 0;
+    plan->shape         = shape;
+    if (spans_bytes)
+        memcpy(plan->call_spans, spans, spans_bytes);
+
     if (type == UCC_COLL_TYPE_BARRIER)
         build_barrier(&b);
     else if (type == UCC_COLL_TYPE_BCAST)
@@ -402,7 +420,7 @@ ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutt
 void tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan)
 {
     free(plan->copies);
-    free(plan->spans);
+    free(plan->call_spans);
 }
 
 /* ---- What those who run a plan ask of it ---- */
@@ -419,6 +437,16 @@ tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progr
     return done[TUTTI_PHASE_DOWN] < arrived ? TUTTI_PHASE_DOWN : TUTTI_PHASES;
 }
 
+static tutti_buffer_t buffer_at(const tutti_region_t *region, const tutti_call_t *call,
+                                char *staging)
+{
+    const tutti_buffer_t *side   = region->at.space == TUTTI_SPACE_SRC ? &call->src : &call->dst;
+    const bool            staged = region->at.space == TUTTI_SPACE_KEPT;
+    return (tutti_buffer_t){(staged ? staging : side->base) + region->at.offset,
+                            region->block_bytes, region->spans, region->blocks,
+                            staged ? UCC_MEMORY_TYPE_HOST : side->mem_type};
+}
+
 void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t phase,
                                const tutti_layout_t *layout, const tutti_call_t *call,
                                char *staging, tutti_call_t *part)
@@ -431,8 +459,8 @@ void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t
                            .rank = leaders ? machine : tutti_layout_local(layout, call->rank),
                            .size = leaders ? layout->spread.machines : layout->ranks_on[machine],
                            .root = step->root,
-                           .src  = tutti_region_buffer(step->src, call, staging),
-                           .dst  = tutti_region_buffer(step->dst, call, staging)};
+                           .src  = buffer_at(&step->src, call, staging),
+                           .dst  = buffer_at(&step->dst, call, staging)};
     if (leaders) {
         part->reduction = call->reduction;
         if (call->reduction.run && tutti_reduction_shrinks(&call->reduction))

@@ -19,19 +19,21 @@ typedef struct tutti_region {
     const tutti_span_t *spans;
 } tutti_region_t;
 
-/* An alltoallv's block travels in a cell of TUTTI_CELL_BYTES: its length, then itself if it fits.
- */
+/* A copy's kind names the spaces in which its two offsets count. An alltoallv's block travels in a
+ * cell of TUTTI_CELL_BYTES, which holds its length in one byte, and then the block if that fits. */
 typedef enum {
-    TUTTI_COPY_ROWS,
-    TUTTI_COPY_TO_CELL,  /* The input's block for `peer`, into the cell at `to`. */
-    TUTTI_COPY_FROM_CELL /* The cell at `from`, into the output's block from `peer`. */
+    TUTTI_COPY_PACK,        /* From the input to the staging buffer. */
+    TUTTI_COPY_UNPACK,      /* From the staging buffer to the output. */
+    TUTTI_COPY_PACK_CELL,   /* From the input's block for `peer` to the staging buffer. */
+    TUTTI_COPY_UNPACK_CELL, /* From the staging buffer to the output's block from `peer`. */
+    TUTTI_COPY_TRANSPOSE    /* Within the staging buffer: `pieces` of `bytes` each, with strides. */
 } tutti_copy_kind_t;
 
 typedef struct tutti_copy {
-    tutti_place_t     to, from;
-    size_t            bytes, rows, to_stride, from_stride;
     tutti_copy_kind_t kind;
     uint32_t          peer;
+    ptrdiff_t         to, from;
+    size_t            bytes, pieces, to_stride, from_stride;
 } tutti_copy_t;
 
 typedef struct tutti_copies {
@@ -45,7 +47,7 @@ typedef struct tutti_phase_plan {
     tutti_region_t  src, dst;
 } tutti_phase_plan_t;
 
-/* All that a plan depends on, but for the counts of an allgatherv or a reduce_scatterv. */
+/* All that a plan depends on, beside the spans of an allgatherv or a reduce_scatterv. */
 typedef struct tutti_hierarchy_shape {
     size_t   bytes, slice, fragment;
     uint32_t root;
@@ -58,7 +60,8 @@ typedef struct tutti_hierarchy_plan {
     size_t                  staging_bytes; /* No later fragment needs more. */
     unsigned                staging_index; /* Which of the TUTTI_STAGING_BUFFERS it uses. */
     tutti_copy_t           *copies;
-    tutti_span_t           *spans;
+    tutti_span_t           *machine_spans, *leader_spans; /* Of the parts on each subteam. */
+    tutti_span_t           *call_spans;                   /* Those that it was built for. */
     tutti_hierarchy_shape_t shape;
 } tutti_hierarchy_plan_t;
 
@@ -78,17 +81,6 @@ void         tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan);
 /* The phase that an idle subteam starts now, for fragment `done[phase]`, or TUTTI_PHASES. Whatever
  * the timing, all ranks of a subteam start the same phases in the same order. */
 tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progress, bool leaders);
-
-/* Where a region lies, for a call whose fragment has this staging buffer. */
-static inline tutti_buffer_t tutti_region_buffer(tutti_region_t region, const tutti_call_t *call,
-                                                 char *staging)
-{
-    const tutti_buffer_t *side   = region.at.space == TUTTI_SPACE_SRC ? &call->src : &call->dst;
-    const bool            staged = region.at.space == TUTTI_SPACE_KEPT;
-    return (tutti_buffer_t){(staged ? staging : side->base) + region.at.offset, region.block_bytes,
-                            region.spans, region.blocks,
-                            staged ? UCC_MEMORY_TYPE_HOST : side->mem_type};
-}
 
 /* The call that a phase makes on its subteam, all but its `seq` and `check`. */
 void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t phase,

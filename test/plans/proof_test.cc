@@ -70,8 +70,8 @@ Case with_reduction_drawn(Case shape)
     shape.premultiplied = shape.op == UCC_OP_SUM && shape.datatype != USERS_TYPE && draw(2, 3) == 0;
     shape.machine_of    = machines_drawn(shape.size, draw(3, UINT64_MAX));
     const bool leaders  = shape.size > 1 && shape.machine_of.back() == shape.size - 1;
-    for (uint32_t rank = 0;
-         leaders && shape.op == UCC_OP_AVG && shape.datatype == UCC_DT_FLOAT16 && rank < shape.size;
+    const bool shrinks = shape.datatype == UCC_DT_FLOAT16 || shape.datatype == TUTTI_DT_FLOAT8_E4M3;
+    for (uint32_t rank = 0; leaders && shape.op == UCC_OP_AVG && shrinks && rank < shape.size;
          rank++)
         shape.weights.push_back(static_cast<uint32_t>(1 + draw(4 + rank, 4)));
     return shape;

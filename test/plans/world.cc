@@ -177,7 +177,7 @@ std::vector<Plan> World::build(const tutti_algorithm_t &algorithm, unsigned radi
                                        fragment,
                                        radix,
                                        {member.off_wire[0], member.off_wire[1]},
-                                       0,
+                                       shape.least_bytes,
                                        0,
                                        whole.spread.machines > 1,
                                        in_stages ? &layout : nullptr};

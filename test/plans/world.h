@@ -48,6 +48,9 @@ struct Case {
     std::vector<uint32_t> weights{};    // As in the leaders' part of an average.
     bool                  premultiplied = false;
 
+    // An alltoallv's other blocks go another way, and must be left alone.
+    size_t least_bytes = 0, most_bytes = SIZE_MAX;
+
     size_t element_bytes() const;
     // The elements that `to` gets from `from`.
     size_t count_between(uint32_t from, uint32_t to) const;

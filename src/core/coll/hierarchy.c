@@ -231,26 +231,12 @@ static hierarchy_track_t *hierarchy_track(const tutti_request_t *request)
 
 /* ---- Copies ---- */
 
-static tutti_buffer_t hierarchy_at(tutti_place_t at, const tutti_call_t *call, char *staging)
+static void hierarchy_transpose(tutti_copy_t copy, char *staging)
 {
-    return tutti_region_buffer((tutti_region_t){.at = at}, call, staging);
-}
-
-static ucc_status_t hierarchy_copy_rows(const tutti_copy_t *copy, const tutti_call_t *call,
-                                        char *staging)
-{
-    const tutti_buffer_t to     = hierarchy_at(copy->to, call, staging);
-    const tutti_buffer_t from   = hierarchy_at(copy->from, call, staging);
-    ucc_status_t         status = UCC_OK;
-    for (size_t row = 0; row < copy->rows && status == UCC_OK; row++) {
-        char       *target = to.base + row * copy->to_stride;
-        const char *source = from.base + row * copy->from_stride;
-        if (copy->to.space == copy->from.space) /* Within the staging buffer. */
-            memcpy(target, source, copy->bytes);
-        else
-            status = tutti_mem_copy(target, to.mem_type, source, from.mem_type, copy->bytes);
-    }
-    return status;
+    char       *to   = staging + copy.to;
+    const char *from = staging + copy.from;
+    for (size_t i = 0; i < copy.pieces; i++)
+        memcpy(to + i * copy.to_stride, from + i * copy.from_stride, copy.bytes);
 }
 
 static uint8_t hierarchy_cell_length(size_t bytes)
@@ -258,7 +244,7 @@ static uint8_t hierarchy_cell_length(size_t bytes)
     return bytes < TUTTI_CELL_BYTES ? (uint8_t)bytes : HIERARCHY_LONG_BLOCK;
 }
 
-static ucc_status_t hierarchy_fill_cell(char *cell, const tutti_buffer_t *src, uint32_t peer)
+static ucc_status_t hierarchy_pack_cell(char *cell, const tutti_buffer_t *src, uint32_t peer)
 {
     const uint8_t length = hierarchy_cell_length(tutti_block_bytes(src, peer));
     memset(cell, 0, TUTTI_CELL_BYTES);
@@ -269,7 +255,7 @@ static ucc_status_t hierarchy_fill_cell(char *cell, const tutti_buffer_t *src, u
                           length);
 }
 
-static ucc_status_t hierarchy_empty_cell(const char *cell, const tutti_call_t *call, uint32_t peer)
+static ucc_status_t hierarchy_unpack_cell(const char *cell, const tutti_call_t *call, uint32_t peer)
 {
     const uint8_t length = (uint8_t)*cell;
     tutti_span_t *block  = (tutti_span_t *)&call->dst.spans[peer];
@@ -294,12 +280,25 @@ static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_cop
     ucc_status_t status = UCC_OK;
     for (size_t i = list.first; i < list.first + list.count && status == UCC_OK; i++) {
         const tutti_copy_t *copy = &plan->copies[i];
-        if (copy->kind == TUTTI_COPY_TO_CELL)
-            status = hierarchy_fill_cell(staging + copy->to.offset, &call->src, copy->peer);
-        else if (copy->kind == TUTTI_COPY_FROM_CELL)
-            status = hierarchy_empty_cell(staging + copy->from.offset, call, copy->peer);
-        else
-            status = hierarchy_copy_rows(copy, call, staging);
+        switch (copy->kind) {
+        case TUTTI_COPY_PACK:
+            status = tutti_mem_copy(staging + copy->to, UCC_MEMORY_TYPE_HOST,
+                                    call->src.base + copy->from, call->src.mem_type, copy->bytes);
+            break;
+        case TUTTI_COPY_UNPACK:
+            status = tutti_mem_copy(call->dst.base + copy->to, call->dst.mem_type,
+                                    staging + copy->from, UCC_MEMORY_TYPE_HOST, copy->bytes);
+            break;
+        case TUTTI_COPY_PACK_CELL:
+            status = hierarchy_pack_cell(staging + copy->to, &call->src, copy->peer);
+            break;
+        case TUTTI_COPY_UNPACK_CELL:
+            status = hierarchy_unpack_cell(staging + copy->from, call, copy->peer);
+            break;
+        case TUTTI_COPY_TRANSPOSE:
+            hierarchy_transpose(*copy, staging);
+            break;
+        }
     }
     return status;
 }
