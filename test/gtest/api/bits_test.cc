@@ -131,8 +131,9 @@ TEST_P(Bits, AreTheSameForEveryCallOnOneMachine)
 TEST(HeavyBits, AreTheSameForEveryCallOn64And128Ranks)
 {
     sweep(job_on(Route::SHM, 64));
-    if (runs_all())
-        sweep(job_on(Route::SHM, 128));
+    for (const unsigned ranks : {128, 150}) /* The last have one more level of groups. */
+        if (runs_all())
+            sweep(job_on(Route::SHM, ranks));
 }
 
 TEST_F(BitsOnMachines, AreTheSameForEveryCall)

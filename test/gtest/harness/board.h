@@ -21,7 +21,7 @@ struct Seat {
 };
 
 struct Board {
-    static constexpr unsigned MAX_RANKS = 128;
+    static constexpr unsigned MAX_RANKS = 160;
 
     std::atomic<int64_t> words[64];
     Seat                 seats[MAX_RANKS];

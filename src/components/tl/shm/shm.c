@@ -15,6 +15,10 @@
  */
 #define SHM_SHOT_BYTES         (64 << 10)
 #define SHM_ONE_WAY_SHOT_BYTES (16 << 10)
+/* A relay takes several hops, so it starts with calls that outgrow a window. From so many ranks on,
+ * reading all their slots would take as long, and it takes any sum. Neither has been timed. */
+#define SHM_RELAY_BYTES      ((size_t)256 << 10)
+#define SHM_RELAY_SUMS_RANKS 64
 
 ucc_status_t shm_reduce_staged(shm_team_t *team, const tutti_call_t *call, void *to,
                                ucc_memory_type_t type, size_t bytes)
@@ -110,6 +114,7 @@ static ucc_status_t shm_team_destroy(void *state, bool force)
     shm_trees_free(team);
     free(team->inputs);
     free(team->arenas);
+    free(team->relays);
     free(team->streams[0].sources);
     free(team);
     return UCC_OK;
@@ -131,7 +136,8 @@ static ucc_status_t shm_team_post(void *context, const tutti_tl_team_params_t *p
     shm_source_t *sources = team->streams[0].sources =
         malloc(sizeof(*sources) * SHM_STREAM_SLOTS * team->size);
     if (!team->inputs || !team->arenas || !sources ||
-        (team->size > SHM_FLAT_RANKS && !shm_trees_post(team))) {
+        (team->size > SHM_FLAT_RANKS && !shm_trees_post(team)) ||
+        (team->size >= SHM_LARGE_RANKS && !(team->relays = shm_relays_create()))) {
         shm_team_destroy(team, true);
         return tutti_unusable("out of memory");
     }
@@ -166,6 +172,22 @@ static size_t shm_payload_bytes(const tutti_call_t *call)
     return bytes;
 }
 
+/* NULL where a large team takes the path that a small one would. */
+static shm_stage_fn shm_choose_for_many(const tutti_call_t *call)
+{
+    if ((call->type & SHM_PERSONAL) && !call->reduction.run) {
+        const size_t shot = call->type & SHM_FROM_ROOT ? SHM_ONE_WAY_SHOT_BYTES : SHM_SHOT_BYTES;
+        return (call->type & SHM_PRIVATE) || call->bytes > shot ? shm_pairwise_start : NULL;
+    }
+    if ((call->type & (UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_GATHERV)) ||
+        call->size > SHM_RELAY_RANKS)
+        return NULL;
+    return call->bytes >= SHM_RELAY_BYTES ||
+                   (call->size >= SHM_RELAY_SUMS_RANKS && (call->type & SHM_COMBINING))
+               ? shm_relay_start
+               : NULL;
+}
+
 /* The path follows only from what all ranks share. */
 static inline shm_stage_fn shm_choose(const tutti_call_t *call)
 {
@@ -179,6 +201,9 @@ static inline shm_stage_fn shm_choose(const tutti_call_t *call)
         if (!(call->type & (SHM_FROM_ROOT | SHM_PRIVATE | UCC_COLL_TYPE_GATHER)) &&
             call->bytes < (size_t)call->size * SHM_THIN_BYTES)
             return NULL;
+        const shm_stage_fn start = call->size >= SHM_LARGE_RANKS ? shm_choose_for_many(call) : NULL;
+        if (start)
+            return start;
     }
     if (TUTTI_LIKELY(bytes <= SHM_PAYLOAD_BYTES))
         return shm_small_start;
@@ -240,8 +265,8 @@ static ucc_status_t shm_coll_post(void *tl_team, const tutti_call_t *call)
 {
     shm_team_t        *team  = tl_team;
     const shm_stage_fn start = shm_choose(call);
-    shm_call_t        *state = shm_state(team, call, start == shm_stream_start);
-    bool               moved = false;
+    shm_call_t *state = shm_state(team, call, start != shm_small_start && start != shm_tree_start);
+    bool        moved = false;
 
     if (TUTTI_UNLIKELY(!start || state->seq))
         return start ? TUTTI_DEFER : TUTTI_PASS;

@@ -3,7 +3,8 @@
  * Each rank has two rings of slots in its team's segment, and a call's number picks its slot in
  * one. A small call's payload shares the slot's first cache line with its flag (small.c, tree.c),
  * or lies in a window that the rank leases from its context's arena. A large call streams through a
- * window (stream.c), and takes its slot from the other ring, so small calls can pass it. A rank
+ * window (stream.c), and takes its slot from the other ring, so small calls can pass it. On a
+ * large team it goes from group to group (relay.c), or from rank to rank (pairwise.c). A rank
  * writes only its own slots and its own arena. Messages go to the receiver's inbox (inbox.c). */
 #ifndef TUTTI_TL_SHM_H
 #define TUTTI_TL_SHM_H
@@ -38,6 +39,12 @@
 /* Outputs from this size on are written past the cache: 20 to 30% faster at 32 MiB. */
 #define SHM_UNCACHED_BYTES ((size_t)8 << 20)
 
+/* From this many ranks on, a window's ring for each would make steps of less than 8 KiB. */
+#define SHM_LARGE_RANKS 16
+/* A relay has at most so many stages, which serve so many ranks. */
+#define SHM_RELAY_STAGES 9
+#define SHM_RELAY_RANKS  1024
+
 /* A slot's `place`, where it is no offset in the arena. */
 #define SHM_IN_SLOT   UINT32_MAX
 #define SHM_NO_WINDOW (UINT32_MAX - 1)
@@ -63,6 +70,12 @@ typedef struct shm_slot {
                 16) char ring[SHM_LINE]; /* Serves where that is short, or the arena is full. */
             uint64_t taken, gathered;
         };
+        struct {
+            uint32_t verdict;
+            /* For each stage: 1 plus the last chunk that it has read and written. It is stored with
+             * release order; its partner is relay_may_step. */
+            uint32_t done[SHM_RELAY_STAGES];
+        } relay;
     };
 } shm_slot_t;
 
@@ -118,6 +131,16 @@ typedef struct shm_stream {
     shm_source_t *sources;                                    /* By rank. */
 } shm_stream_t;
 
+/* Where we stand in a call of pairwise.c. */
+typedef struct shm_pairwise {
+    uint32_t put_round, freed_round, take_round, end_round;
+    size_t   put, send_bytes; /* In our stream. */
+    size_t   taken;           /* Of the block of `take_round`. */
+    bool     uncached;
+} shm_pairwise_t;
+
+typedef struct shm_relay shm_relay_t;
+
 typedef struct shm_tuner {
     float    cost[2]; /* Seconds a byte, through the cache and past it. */
     uint32_t writes;  /* Since `streams` changed. */
@@ -140,6 +163,7 @@ struct shm_call {
     uint32_t     cursor;  /* The next rank or child that the stage waits for. */
     uint64_t     written; /* The last call that has written the slot, */
     uint32_t     reader;  /* and who reads that: a rank, or SHM_EVERYONE. */
+    bool         opening; /* A large call that has yet to take its window. */
     shm_lease_t  lease;
 };
 
@@ -155,9 +179,11 @@ struct shm_team {
     struct shm_context           *context;
     const tutti_tl_team_params_t *params;
 
-    shm_call_t   calls[SHM_SLOTS];
-    shm_stream_t streams[SHM_STREAM_SLOTS];
-    shm_tuner_t  tuners[SHM_TUNERS];
+    shm_call_t     calls[SHM_SLOTS];
+    shm_stream_t   streams[SHM_STREAM_SLOTS];
+    shm_pairwise_t pairwise[SHM_STREAM_SLOTS];
+    shm_relay_t   *relays; /* As many, on a large team. */
+    shm_tuner_t    tuners[SHM_TUNERS];
     LIST_ENTRY(shm_team) entry; /* While it holds a lease. */
 
     shm_tree_t        by_rank, by_topology;
@@ -206,6 +232,26 @@ static inline bool shm_slot_free(const shm_call_t *state)
     return TUTTI_LIKELY(state->written <= state->team->floor) ||
            shm_has_ended(state->team, state->reader, state->slot, state->written);
 }
+
+/* Windows go to large calls in their order. Else two ranks could give theirs to different ones. */
+static inline bool shm_may_open(const shm_call_t *state, const tutti_call_t *call)
+{
+    for (uint32_t open = state->team->open; open; open &= open - 1) {
+        const shm_call_t *other = &state->team->calls[__builtin_ctz(open)];
+        if (other->seq < call->seq && other->opening)
+            return false;
+    }
+    return shm_slot_free(state);
+}
+
+/* Whether other calls of the team run, so that a large one should return after each step. */
+static inline bool shm_shares_turns(const shm_team_t *team)
+{
+    return team->open & (team->open - 1);
+}
+
+/* Fails, with a line, unless our block for `rank` can take what that rank sends. */
+ucc_status_t shm_check_count(const tutti_call_t *call, uint32_t rank, size_t sent);
 
 static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
 {
@@ -304,6 +350,11 @@ static inline ucc_status_t shm_reduce(shm_team_t *team, const tutti_call_t *call
 ucc_status_t shm_small_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 ucc_status_t shm_tree_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+ucc_status_t shm_pairwise_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+ucc_status_t shm_relay_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+
+/* A team's `relays`, for free(). */
+shm_relay_t *shm_relays_create(void);
 
 /* Leases up to `*bytes` of the arena until every rank has ended the call, and lowers `*bytes` to
  * what it got: 0 where other teams hold it all. Returns false if the team should wait instead. */

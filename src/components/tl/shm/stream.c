@@ -73,6 +73,7 @@ static size_t stream_ring_index(const shm_stream_t *stream, uint32_t writer, uin
 
 static size_t stream_wrap(size_t position, size_t ring_bytes)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a stream with bytes has a ring. */
     return position < ring_bytes ? position : position % ring_bytes;
 }
 
@@ -273,6 +274,18 @@ static ucc_status_t stream_gather(shm_call_t *state, const tutti_call_t *call, b
 
 /* ---- Stages ---- */
 
+ucc_status_t shm_check_count(const shm_team_t *team, const tutti_call_t *call, uint32_t rank,
+                             size_t sent)
+{
+    const size_t room = tutti_block_bytes(&call->dst, shm_part(&call->dst, rank));
+    if (sent == room || (sent < room && call->dst_is_room))
+        return UCC_OK;
+    return tutti_fail(
+        UCC_ERR_INVALID_PARAM,
+        "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu", call->rank,
+        room, rank, sent);
+}
+
 /* Reads the slots of the ranks that stream to us. */
 static ucc_status_t stream_meet(shm_call_t *state, const tutti_call_t *call)
 {
@@ -297,12 +310,8 @@ static ucc_status_t stream_meet(shm_call_t *state, const tutti_call_t *call)
         if (call->type & SHM_PRIVATE) {
             const size_t sent =
                 stream->rings > 1 ? ((const size_t *)source->window)[team->rank] : slot->bytes;
-            if (sent > source->bytes || (sent < source->bytes && !call->dst_is_room))
-                return tutti_team_error(
-                    team->params->team, UCC_ERR_INVALID_PARAM,
-                    "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu",
-                    tutti_job_rank(team->params->team, team->rank), source->bytes,
-                    tutti_job_rank(team->params->team, rank), sent);
+            if (shm_check_count(team, call, rank, sent) != UCC_OK)
+                return UCC_ERR_INVALID_PARAM;
             source->bytes = sent;
             source->window += stream_table_bytes(stream, call);
         }
@@ -358,8 +367,7 @@ static ucc_status_t stream_steps(shm_call_t *state, const tutti_call_t *call, un
 
 static ucc_status_t stream_run(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    const uint32_t open = state->team->open;
-    return stream_steps(state, call, open & (open - 1) ? 1 : STREAM_TURN, moved);
+    return stream_steps(state, call, shm_shares_turns(state->team) ? 1 : STREAM_TURN, moved);
 }
 
 /* Finds room for our rings, and says where in our slot. Returns false to be tried again. */
@@ -402,19 +410,6 @@ static bool stream_place(shm_call_t *state, const tutti_call_t *call, shm_slot_t
     return true;
 }
 
-static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, bool *moved);
-
-/* Windows go to calls in their order. Else two ranks could give theirs to different ones. */
-static bool stream_is_held_back(const shm_team_t *team, const tutti_call_t *call)
-{
-    for (uint32_t open = team->open; open; open &= open - 1) {
-        const shm_call_t *other = &team->calls[__builtin_ctz(open)];
-        if (other->seq < call->seq && other->stage == stream_open)
-            return true;
-    }
-    return false;
-}
-
 static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
     shm_team_t   *team   = state->team;
@@ -422,9 +417,9 @@ static ucc_status_t stream_open(shm_call_t *state, const tutti_call_t *call, boo
     shm_slot_t   *slot   = shm_slot(state, team->rank);
     ucc_status_t  status = UCC_OK;
 
-    if (stream_is_held_back(team, call) || !shm_slot_free(state) ||
-        (stream->sends && !stream_place(state, call, slot)))
+    if (!shm_may_open(state, call) || (stream->sends && !stream_place(state, call, slot)))
         return UCC_INPROGRESS;
+    state->opening = false;
     slot->put = slot->taken = slot->gathered = 0;
     const bool stranded                      = stream->sends && slot->place == SHM_NO_WINDOW;
     if (stream->send_bytes && !stranded) /* The first step travels with the flag. */
@@ -501,5 +496,6 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
         call, on_host && one_way
                   ? MIN(MAX(longest / STREAM_STEPS, STREAM_MIN_STEP), STREAM_MAX_STEP)
                   : SHM_WINDOW_BYTES / 2);
+    state->opening = true;
     return shm_enter(state, stream_open, call, moved);
 }

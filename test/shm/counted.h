@@ -1,0 +1,12 @@
+/* Included before each of tl/shm's sources in test/shm/count, so that it counts what they read. */
+#ifndef TEST_SHM_COUNTED_H
+#define TEST_SHM_COUNTED_H
+
+#include "utils/macros.h"
+
+extern unsigned long count_flag_reads;
+
+#undef TUTTI_ACQUIRE
+#define TUTTI_ACQUIRE(word) (count_flag_reads++, __atomic_load_n(&(word), __ATOMIC_ACQUIRE))
+
+#endif
