@@ -182,7 +182,7 @@ static ucc_status_t pairwise_meet(shm_call_t *state, const tutti_call_t *call, b
         if (shm_slot(state, writer)->place == SHM_NO_WINDOW)
             return TUTTI_PASS;
         const size_t sent = pairwise_table(state, writer)[call->rank].bytes;
-        if (shm_check_count(call, writer, sent) != UCC_OK)
+        if (shm_check_count(state->team, call, writer, sent) != UCC_OK)
             return UCC_ERR_INVALID_PARAM;
     }
     if (!(call->type & SHM_FROM_ROOT))

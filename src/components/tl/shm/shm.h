@@ -251,7 +251,8 @@ static inline bool shm_shares_turns(const shm_team_t *team)
 }
 
 /* Fails, with a line, unless our block for `rank` can take what that rank sends. */
-ucc_status_t shm_check_count(const tutti_call_t *call, uint32_t rank, size_t sent);
+ucc_status_t shm_check_count(const shm_team_t *team, const tutti_call_t *call, uint32_t rank,
+                             size_t sent);
 
 static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
 {

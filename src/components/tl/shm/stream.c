@@ -280,10 +280,11 @@ ucc_status_t shm_check_count(const shm_team_t *team, const tutti_call_t *call, u
     const size_t room = tutti_block_bytes(&call->dst, shm_part(&call->dst, rank));
     if (sent == room || (sent < room && call->dst_is_room))
         return UCC_OK;
-    return tutti_fail(
-        UCC_ERR_INVALID_PARAM,
-        "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu", call->rank,
-        room, rank, sent);
+    return tutti_team_error(
+        team->params->team, UCC_ERR_INVALID_PARAM,
+        "the counts disagree: rank %u expects %zu bytes from rank %u, which sends %zu",
+        tutti_job_rank(team->params->team, team->rank), room,
+        tutti_job_rank(team->params->team, rank), sent);
 }
 
 /* Reads the slots of the ranks that stream to us. */
