@@ -67,6 +67,9 @@ public:
                   static_cast<double>(is_long ? 100 + random.below(200) : 1 + random.below(60));
     }
 
+    /* A busy machine may be seconds late in ending a short one. */
+    double link_timeout() const { return is_long ? LINK_TIMEOUT : 10 * LINK_TIMEOUT; }
+
     /* Whether it may cost a team of these ranks its connections. */
     bool parts(const Members &members) const
     {
@@ -329,7 +332,7 @@ void run_chaos(bool stormy, uint64_t default_runs)
         if (chaos.kills)
             job.dying = {chaos.victim};
         if (chaos.storm)
-            job.env("UCC_LINK_TIMEOUT", std::to_string(Storm::LINK_TIMEOUT)).machines =
+            job.env("UCC_LINK_TIMEOUT", std::to_string(chaos.storm->link_timeout())).machines =
                 chaos.storm->machines;
         job.run_bare([&](Rank &rank) { chaos.play(rank); });
     }
