@@ -116,6 +116,8 @@ private:
         own.progress.leads     = tutti_layout_local(&world.layout, rank) == 0;
         own.fragments.resize(own.progress.fragments);
         for (size_t index = 0; index < own.fragments.size(); index++) {
+            if (index >= TUTTI_STAGING_BUFFERS) // As in a run, it replaces an earlier one's plan.
+                build(own.fragments[index], own.call, slice, index - TUTTI_STAGING_BUFFERS);
             build(own.fragments[index], own.call, slice, index);
             if (tampering.plan)
                 tampering.plan(rank, own.fragments[index].plan);
