@@ -6,9 +6,10 @@
 #include "algorithms/cost.h"
 #include "algorithms/layout.h"
 
-/* Fragments under way at once: one goes across while another goes down or up. */
+/* Fragments under way at once: one goes across while another goes down or up. Each has its own
+ * staging buffer. */
 #define TUTTI_STAGING_BUFFERS 2
-/* The most that one of them stages. */
+/* The most that a fragment stages. */
 #define TUTTI_STAGING_BYTES (TUTTI_LANE_BYTES / TUTTI_STAGING_BUFFERS)
 /* An alltoallv's blocks go through the leaders if they are shorter than this, else directly. */
 #define TUTTI_CELL_BYTES ((size_t)129)

@@ -174,7 +174,8 @@ static tutti_region_t row_of(builder_t *b, tutti_space_t space)
 
 /* ---- Parts ---- */
 
-/* Where a side has spans, the part takes its collective's v-form, which has the next bit. */
+/* Only a root keeps the side that only a root has. Where a side has spans, the part takes its
+ * collective's v-form, which has the next bit. */
 static void emit_part(const builder_t *b, tutti_phase_t phase, ucc_coll_type_t type, uint32_t root,
                       tutti_region_t src, tutti_region_t dst)
 {
@@ -234,6 +235,7 @@ static void build_barrier(builder_t *b)
     down(b, UCC_COLL_TYPE_FANOUT, nothing, nothing);
 }
 
+/* Where the root is not the leader, its machine has the data first, and needs no way down. */
 static void build_bcast(builder_t *b)
 {
     const tutti_region_t data = row_of(b, TUTTI_SPACE_DST);
@@ -254,6 +256,7 @@ static void build_reduce(builder_t *b)
         relay(b, TUTTI_PHASE_DOWN, sum);
 }
 
+/* The leader sums into its packed input, or else into a staged row of its own. */
 static void build_reduce_scatter(builder_t *b)
 {
     const tutti_region_t input = row_of(b, TUTTI_SPACE_SRC);
@@ -313,9 +316,10 @@ static void transpose(builder_t *b, tutti_region_t in, tutti_region_t out)
                                  .to_stride = row, .from_stride = unit});
 }
 
+/* Other ranks' tables have their own row alone, and only if they pack it. */
 static void build_alltoall(builder_t *b)
 {
-    const uint32_t depth = b->local == 0 ? b->layout->ranks_on[b->machine] : b->packs;
+    const uint32_t depth = b->local == 0 ? b->layout->ranks_on[b->machine] : b->packs ? 1 : 0;
     const size_t   row   = row_bytes(b);
     tutti_region_t in    = {stage(b, depth * row).at, row, depth, NULL};
     tutti_region_t out   = {stage(b, depth * row).at, row, depth, NULL};
@@ -369,17 +373,21 @@ static ucc_status_t plan_reserve(tutti_hierarchy_plan_t *plan, const tutti_layou
     return UCC_OK;
 }
 
+bool tutti_hierarchy_plan_fits(const tutti_hierarchy_plan_t *plan, const tutti_call_t *call,
+                               size_t slice)
+{
+    const tutti_hierarchy_shape_t *shape = &plan->shape;
+    if (shape->type != call->type || shape->bytes != call->bytes || shape->root != call->root ||
+        shape->in_place != call->in_place || shape->slice != slice || shape->fragment > 0)
+        return false;
+    return !(call->type & UNEVEN_TYPES) || memcmp(plan->call_spans, sizing_side(call)->spans,
+                                                  call->size * sizeof(tutti_span_t)) == 0;
+}
+
 ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
                                         const tutti_call_t *call, size_t slice, size_t fragment)
 {
-    const ucc_coll_type_t         type  = call->type;
-    const tutti_hierarchy_shape_t shape = {call->bytes, slice,          fragment,
-                                           call->root,  (uint16_t)type, call->in_place};
-    const tutti_span_t           *spans = sizing_side(call)->spans;
-    const size_t spans_bytes            = type & UNEVEN_TYPES ? call->size * sizeof(*spans) : 0;
-    if (memcmp(&plan->shape, &shape, sizeof(shape)) == 0 &&
-        (!spans_bytes || memcmp(plan->call_spans, spans, spans_bytes) == 0))
-        return UCC_OK;
+    const ucc_coll_type_t type = call->type;
 
     builder_t          b = {.plan     = plan,
                             .layout   = layout,
@@ -395,9 +403,10 @@ ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutt
         return status;
     memset(plan->phases, 0, sizeof(plan->phases));
     plan->staging_bytes = 0;
-    plan->shape         = shape;
-    if (spans_bytes)
-        memcpy(plan->call_spans, spans, spans_bytes);
+    plan->shape =
+        (tutti_hierarchy_shape_t){type, call->root, call->in_place, call->bytes, slice, fragment};
+    if (type & UNEVEN_TYPES)
+        memcpy(plan->call_spans, sizing_side(call)->spans, call->size * sizeof(tutti_span_t));
 
     if (type == UCC_COLL_TYPE_BARRIER)
         build_barrier(&b);
@@ -423,7 +432,7 @@ void tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan)
     free(plan->call_spans);
 }
 
-/* ---- What those who run a plan ask of it ---- */
+/* ---- Running a plan ---- */
 
 tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progress, bool leaders)
 {

@@ -49,9 +49,10 @@ typedef struct tutti_phase_plan {
 
 /* All that a plan depends on, beside the spans of an allgatherv or a reduce_scatterv. */
 typedef struct tutti_hierarchy_shape {
-    size_t   bytes, slice, fragment;
-    uint32_t root;
-    uint16_t type, in_place;
+    ucc_coll_type_t type;
+    uint32_t        root;
+    bool            in_place;
+    size_t          bytes, slice, fragment;
 } tutti_hierarchy_shape_t;
 
 /* It starts out zeroed, serves one rank of one team, and keeps its memory from build to build. */
@@ -73,7 +74,9 @@ typedef struct tutti_hierarchy_progress {
 
 size_t tutti_hierarchy_fragments(const tutti_call_t *call, size_t slice);
 
-/* Does nothing if `plan` was last built for the same shape. */
+/* Whether `plan`, as last built, serves as that of the call's first fragment. */
+bool         tutti_hierarchy_plan_fits(const tutti_hierarchy_plan_t *plan, const tutti_call_t *call,
+                                       size_t slice);
 ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
                                         const tutti_call_t *call, size_t slice, size_t fragment);
 void         tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan);

@@ -67,7 +67,7 @@ public:
         for (uint32_t rank = 0; rank < shape.size; rank++) {
             Fragment &first = ranks[rank].fragments.emplace_back();
             if (before)
-                build(first, posted_call(*before, rank), earlier->slice, 0);
+                build(first, posted_call(*before, rank), earlier->slice, earlier->fragment);
             load(rank);
         }
     }
@@ -116,9 +116,8 @@ private:
         own.progress.leads     = tutti_layout_local(&world.layout, rank) == 0;
         own.fragments.resize(own.progress.fragments);
         for (size_t index = 0; index < own.fragments.size(); index++) {
-            if (index >= TUTTI_STAGING_BUFFERS) // As in a run, it replaces an earlier one's plan.
-                build(own.fragments[index], own.call, slice, index - TUTTI_STAGING_BUFFERS);
-            build(own.fragments[index], own.call, slice, index);
+            if (index > 0 || !tutti_hierarchy_plan_fits(&own.fragments[0].plan, &own.call, slice))
+                build(own.fragments[index], own.call, slice, index);
             if (tampering.plan)
                 tampering.plan(rank, own.fragments[index].plan);
         }

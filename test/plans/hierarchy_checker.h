@@ -21,10 +21,10 @@ struct Tampering {
     decltype(&tutti_hierarchy_next_phase) next_phase = tutti_hierarchy_next_phase;
 };
 
-// An earlier call on the same team, whose first plan is still in the cache.
+// An earlier call on the same team, of which one plan is still in the cache.
 struct Earlier {
     Case   shape;
-    size_t slice;
+    size_t slice, fragment = 0;
 };
 
 // Throws a Flaw unless

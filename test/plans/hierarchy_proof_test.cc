@@ -184,12 +184,13 @@ TEST(HierarchyProof, ACachedPlanServesNoCallThatNeedsAnother)
         for (const ucc_coll_type_t type : types) {
             const Case   shape = drawn(on(machines, type, 4, has_root(type) ? 3 : 0), false, 5);
             const size_t slice = 4 * shape.element_bytes();
-            std::vector<Earlier> others(6, {shape, slice});
+            std::vector<Earlier> others(7, {shape, slice});
             others[1].slice /= 2;
             others[2].shape.count--;
             others[3].shape.root     = 0;
             others[4].shape.in_place = true;
             others[5].shape          = drawn(on(machines, type, 4, shape.root), false, 6);
+            others[6].fragment       = 1;
             for (const ucc_coll_type_t other : types)
                 others.push_back({on(machines, other, 4, shape.root), slice});
             for (const Earlier &other : others)

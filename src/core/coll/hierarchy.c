@@ -30,16 +30,14 @@
 #define HIERARCHY_LONG_BLOCK UINT8_MAX /* A cell's length where its block does not fit. */
 
 typedef struct {
-    ucc_coll_type_t type;
-    bool            in_rank_order, grouped;
-    size_t          bytes, element_bytes;
-    unsigned        widening;
+    tutti_problem_t problem;
     size_t          slice; /* 0 where a flat plan is faster. */
 } hierarchy_verdict_t;
 
 typedef struct {
     ucc_team_h            *subteams;
     tutti_hierarchy_plan_t plans[HIERARCHY_PLANS];
+    size_t                 oldest_plan;
     TAILQ_HEAD(, tutti_request) calls; /* The rest is of the first. */
     bool                       begun;
     size_t                     slice, first_plan;
@@ -181,10 +179,9 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
     wire->first                        = request->set.start;
     wire->stride                       = request->set.stride;
     wire->least_bytes                  = request->remnant ? TUTTI_CELL_BYTES : 0;
-    wire->paces_all                    = request->whole &&
-                      (hierarchy_running(request->whole)->progress.done[TUTTI_PHASE_ACROSS] + 1) %
-                              HIERARCHY_PACE ==
-                          0;
+
+    const hierarchy_track_t *track = request->whole ? hierarchy_running(request->whole) : NULL;
+    wire->paces_all = track && (track->progress.done[TUTTI_PHASE_ACROSS] + 1) % HIERARCHY_PACE == 0;
 }
 
 /* 0 where the call goes flat, as it does if TUNE names an algorithm for it. */
@@ -199,20 +196,14 @@ static size_t hierarchy_slice(const tutti_request_t *request)
     const tutti_problem_t problem   = tutti_planner_problem(&request->call, &wire);
     hierarchy_verdict_t  *verdict =
         &hierarchy->verdicts[tutti_hash(problem.bytes, problem.type) % HIERARCHY_VERDICTS];
+    const tutti_problem_t *known = &verdict->problem;
 
-    if (verdict->type != problem.type || verdict->bytes != problem.bytes ||
-        verdict->element_bytes != problem.element_bytes ||
-        verdict->in_rank_order != problem.in_rank_order || verdict->grouped != problem.grouped ||
-        verdict->widening != problem.widening) {
+    if (known->type != problem.type || known->bytes != problem.bytes ||
+        known->element_bytes != problem.element_bytes || known->widening != problem.widening ||
+        known->in_rank_order != problem.in_rank_order || known->grouped != problem.grouped) {
         const tutti_hierarchy_estimate_t estimate =
             tutti_hierarchy_estimate(&problem, request->team->layout->spread);
-        *verdict = (hierarchy_verdict_t){problem.type,
-                                         problem.in_rank_order,
-                                         problem.grouped,
-                                         problem.bytes,
-                                         problem.element_bytes,
-                                         problem.widening,
-                                         estimate.wins ? estimate.slice : 0};
+        *verdict = (hierarchy_verdict_t){problem, estimate.wins ? estimate.slice : 0};
     }
     return verdict->slice;
 }
@@ -392,28 +383,36 @@ static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *
                           hierarchy_staging(track, plan));
 }
 
-/* Builds the first fragment's plan, which tells how much the call stages. */
+/* Finds the plan of the call's first fragment, or builds it in place of the oldest. */
+static ucc_status_t hierarchy_find_plan(const tutti_request_t *request, hierarchy_track_t *track)
+{
+    for (unsigned tried = 0; tried < HIERARCHY_PLANS; tried++, track->first_plan++) {
+        if (tutti_hierarchy_plan_fits(hierarchy_plan(track, 0), &request->call, track->slice))
+            return UCC_OK;
+    }
+    track->first_plan = track->oldest_plan++;
+    return tutti_hierarchy_plan_build(hierarchy_plan(track, 0), request->team->layout,
+                                      &request->call, track->slice, 0);
+}
+
 static ucc_status_t hierarchy_begin(const tutti_request_t *request, hierarchy_track_t *track)
 {
     const tutti_call_t *call = &request->call;
     track->begun             = true;
     track->slice             = hierarchy_slice(request);
-    track->first_plan        = tutti_hash(call->bytes + call->root, call->type) % HIERARCHY_PLANS;
     track->progress =
         (tutti_hierarchy_progress_t){.fragments = tutti_hierarchy_fragments(call, track->slice),
                                      .leads     = track->subteams[TUTTI_SUBTEAM_LEADERS] != NULL};
     for (unsigned level = 0; level < HIERARCHY_LEVELS; level++)
         track->levels[level].seq = call->seq * HIERARCHY_NUMBERS;
 
-    tutti_hierarchy_plan_t *plan = hierarchy_plan(track, 0);
-    const ucc_status_t      status =
-        tutti_hierarchy_plan_build(plan, request->team->layout, call, track->slice, 0);
+    const ucc_status_t status = hierarchy_find_plan(request, track);
     if (status != UCC_OK)
         return status;
-    return tutti_scratch_reserve(&track->staging,
-                                 plan->staging_bytes && track->progress.fragments > 1
-                                     ? TUTTI_STAGING_BUFFERS * TUTTI_STAGING_BYTES
-                                     : MAX(plan->staging_bytes, 1));
+    const size_t staged = hierarchy_plan(track, 0)->staging_bytes;
+    return tutti_scratch_reserve(&track->staging, staged && track->progress.fragments > 1
+                                                      ? TUTTI_STAGING_BUFFERS * TUTTI_STAGING_BYTES
+                                                      : MAX(staged, 1));
 }
 
 ucc_status_t tutti_hierarchy_post(tutti_request_t *request)
