@@ -120,7 +120,7 @@ dist.all_reduce(tensor)
 assert dist.get_rank() == 0 or not torch.cuda.current_stream().query() and tensor.sum() == 36
 """
 TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-OUR_NCCL = {"LD_PRELOAD": str(BUILD / "lib/libtutti_nccl.so"), "NCCL_SOCKET_IFNAME": "lo"}
+OUR_NCCL = {"LD_PRELOAD": str(BUILD / "lib/tutti/libnccl.so.2"), "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @needs_gpu
@@ -140,6 +140,28 @@ def test_pytorchs_nccl_backend_trains_on_our_library(tmp_path, parallel):
         assert done.returncode == 0, done.stderr
         losses[backend] = [*map(float, re.findall(r"loss (.*)", done.stdout))]
     assert len(losses["nccl"]) == 10 and losses["nccl"] == pytest.approx(losses["gloo"], rel=1e-5)
+
+
+MESH = """
+import ctypes, torch, torch.distributed as dist
+torch.cuda.set_device(device := torch.device("cuda", 0))
+dist.init_process_group("nccl", device_id=device)
+rank, mesh = dist.get_rank(), dist.device_mesh.init_device_mesh("cuda", (2, 1))
+dist.all_reduce(tensor := torch.full([1 << 20], rank + 1.0, device=device), group=mesh.get_group(0))
+(dist.recv if rank else dist.send)(tensor.mul_(1 - rank), 1 - rank)
+ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version := ctypes.c_int()))
+assert tensor.eq(3).all() and version.value == 22809
+dist.destroy_process_group()
+"""
+
+
+@needs_gpu
+@pytest.mark.parametrize("library", ["tutti/libnccl.so.2", "libtutti_nccl.so"])
+def test_pytorch_and_dlopen_both_get_our_nccl(tmp_path, library):
+    (tmp_path / "mesh.py").write_text(MESH)
+    preload = OUR_NCCL | {"LD_PRELOAD": str(BUILD / "lib" / library)}
+    done = run(f"{TORCHRUN} mesh.py", tmp_path, **preload)
+    assert done.returncode == 0, done.stderr
 
 
 def test_another_pytorch_is_refused(tmp_path, monkeypatch):
