@@ -127,7 +127,7 @@ public:
     Handle endCoalescing() override
     {
         TORCH_CHECK(batch_, "coalescing has not started");
-        return start(std::exchange(batch_, nullptr), true);
+        return std::exchange(batch_, nullptr)->start(true);
     }
 
     /* ---- Reductions ---- */
@@ -529,34 +529,19 @@ private:
         return c10::make_intrusive<Work>(team_, ++works_, rank_, type, title, profiled);
     }
 
-    static Handle start(c10::intrusive_ptr<Work> work, bool async)
-    {
-        work->start(async);
-        return work;
-    }
-
-    struct Manner {
-        template <typename Options>
-        Manner(const Options &options) : timeout(options.timeout), async(options.asyncOp)
-        {
-        }
-        Duration timeout;
-        bool     async;
-    };
-
-    Handle run(Type type, const char *title, const Tensors &profiled, Manner manner,
+    Handle run(Type type, const char *title, const Tensors &profiled, const auto &options,
                c10::function_ref<void(Work &)> add_calls)
     {
         c10::intrusive_ptr<Work> work = batch_ ? batch_ : new_work(type, title, profiled);
-        work->timeout                 = manner.timeout >= Duration::zero() ? seconds(manner.timeout)
-                                        : options_->timeout != kNoTimeout ? seconds(options_->timeout)
-                                                                          : INFINITY;
+        work->timeout = options.timeout >= Duration::zero() ? seconds(options.timeout)
+                        : options_->timeout != kNoTimeout   ? seconds(options_->timeout)
+                                                            : INFINITY;
         {
             const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
             add_calls(*work);
         }
         work->follow_stream();
-        return batch_ ? nullptr : start(std::move(work), manner.async);
+        return batch_ ? nullptr : work->start(options.asyncOp);
     }
 
     static inline std::mutex                       teams_mutex;

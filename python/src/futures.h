@@ -70,12 +70,12 @@ public:
 private:
     void start_thread()
     {
+        threads++;
         std::thread([self = shared_from_this()]() mutable {
             std::exchange(self, nullptr)->complete_first();
             nested = nullptr;
             threads--;
         }).detach();
-        threads++;
     }
 
     void complete_first()

@@ -40,6 +40,9 @@ public:
 
     bool is_inherited() const { return forks_then_ != forks; }
 
+    /* The team and its context stay while the lock is held. A watchdog may end them at any time. */
+    std::shared_lock<std::shared_mutex> use() { return std::shared_lock(closing_); }
+
     /* Sets the operation that is kept, and so its tensors. Returns the one before. */
     c10::intrusive_ptr<Operation> keep(Key key, c10::intrusive_ptr<Operation> operation)
     {
@@ -64,7 +67,7 @@ public:
         for (Key key; (operation = next(key)) && key < end;)
             if (!operation->await(seconds, true))
                 return false;
-        const std::shared_lock lock(closing_);
+        const auto lock = use();
         return !handle || tutti_team_wait(handle, seconds) != UCC_INPROGRESS;
     }
 
@@ -84,7 +87,7 @@ public:
     /* Throws if a call has failed after its wait, and `always` or nobody has been told. */
     void check_health(bool always = true)
     {
-        const std::shared_lock lock(closing_);
+        const auto         lock = use();
         const ucc_status_t late = handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
         if (late < 0 && (status = late, !told_.exchange(true) || always))
             fail(c10::str("a call has failed on the GPU after its wait had returned: ",
@@ -93,7 +96,7 @@ public:
 
     void abort(const char *reason)
     {
-        const std::shared_lock lock(closing_);
+        const auto lock = use();
         if (handle && !is_inherited())
             tutti_team_abort(handle, reason);
     }
@@ -128,12 +131,12 @@ private:
         return found == open_.end() ? nullptr : found->second;
     }
 
-    const unsigned               forks_then_ = forks;
-    std::shared_ptr<ucc_context> context_    = share_context();
-    std::shared_mutex            closing_; /* Guards `handle`: a watchdog may abort at any time. */
-    std::atomic<bool>            told_         = false;
-    std::atomic<uint64_t>        last_message_ = 0;
-    std::mutex                   mutex_; /* Guards the next. */
+    const unsigned                               forks_then_ = forks;
+    std::shared_ptr<ucc_context>                 context_    = share_context();
+    std::shared_mutex                            closing_;
+    std::atomic<bool>                            told_         = false;
+    std::atomic<uint64_t>                        last_message_ = 0;
+    std::mutex                                   mutex_; /* Guards the next. */
     std::map<Key, c10::intrusive_ptr<Operation>> open_;
 };
 

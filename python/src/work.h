@@ -133,14 +133,16 @@ public:
         stream_ = stream;
     }
 
-    void start(bool async)
+    c10::intrusive_ptr<Work> start(bool async)
     {
         for (size_t i = 0; i < requests_.size(); i++)
             check(i < marks_.size() ? tutti_collective_post_after(requests_[i], &marks_[i])
                                     : ucc_collective_post(requests_[i]));
-        team_->keep({is_message_, number_}, c10::intrusive_ptr<Work>::reclaim_copy(this));
+        auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+        team_->keep({is_message_, number_}, self);
         if (!async)
             wait();
+        return self;
     }
 
     double timeout =
@@ -280,7 +282,8 @@ private:
     {
         tutti_mark_t end;
         for (ucc_coll_req_h request : requests_)
-            if ((to_the_end ? tutti_request_wait(request, most)
+            if (const auto lock = team_->use();
+                (to_the_end ? tutti_request_wait(request, most)
                             : tutti_request_wait_end_mark(request, most, &end)) == UCC_INPROGRESS)
                 return false;
         return !has_barrier_ || team_->await(most, {false, number_});

@@ -215,8 +215,8 @@ static scalar_t *call_spare_scalar(comm_t *comm)
     return &scalars[comm->n_scalars++];
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
-                                      ncclScalarResidence_t residence, ncclComm_t comm)
+NCCL_DEFINE(ncclRedOpCreatePreMulSum, ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
+            ncclScalarResidence_t residence, ncclComm_t comm)
 {
     if (!op || !scalar)
         return error_result(error_null(__func__));
@@ -240,7 +240,7 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclD
     return ncclSuccess;
 }
 
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
+NCCL_DEFINE(ncclRedOpDestroy, ncclRedOp_t op, ncclComm_t comm)
 {
     if (comm_check_handle(comm, __func__) != ncclSuccess)
         return ncclInvalidArgument;

@@ -8,7 +8,7 @@
 /* Far beyond any job, and it keeps a garbled count from taking gigabytes. */
 #define CREATE_MOST_RANKS (1 << 20)
 
-ncclResult_t ncclGetVersion(int *version)
+NCCL_DEFINE(ncclGetVersion, int *version)
 {
     if (!version)
         return error_result(error_null(__func__));
@@ -16,7 +16,7 @@ ncclResult_t ncclGetVersion(int *version)
     return ncclSuccess;
 }
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+NCCL_DEFINE(ncclGetUniqueId, ncclUniqueId *id)
 {
     const char *interfaces = getenv("NCCL_SOCKET_IFNAME");
     unique_id_t made;
@@ -103,20 +103,20 @@ static ncclResult_t create_from_id(ncclComm_t *made, int size, int rank, const u
     return create_finish(&(setup_args_t){.caller = name, .comm = comm}, error_result(status), made);
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
-                                    const ncclConfig_t *config)
+NCCL_DEFINE(ncclCommInitRankConfig, ncclComm_t *made, int size, ncclUniqueId id, int rank,
+            const ncclConfig_t *config)
 {
     return create_from_id(made, size, rank, &(unique_id_t){.opaque = id}, DEVICE_CURRENT, config);
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank)
+NCCL_DEFINE(ncclCommInitRank, ncclComm_t *made, int size, ncclUniqueId id, int rank)
 {
     return ncclCommInitRankConfig(made, size, id, rank, NULL);
 }
 
 /* The first id serves all ranks. They share the work of ending the other ids' roots. */
-ncclResult_t ncclCommInitRankScalable(ncclComm_t *made, int size, int rank, int n_ids,
-                                      const ncclUniqueId *ids, const ncclConfig_t *config)
+NCCL_DEFINE(ncclCommInitRankScalable, ncclComm_t *made, int size, int rank, int n_ids,
+            const ncclUniqueId *ids, const ncclConfig_t *config)
 {
     if (!ids || n_ids < 1)
         return error_result(tutti_fail(ERROR_ARGUMENT, "%s: it needs an id", __func__));
@@ -128,7 +128,7 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *made, int size, int rank, int 
     return ncclCommInitRankConfig(made, size, ids[0], rank, config);
 }
 
-ncclResult_t ncclCommInitAll(ncclComm_t *made, int size, const int *devices)
+NCCL_DEFINE(ncclCommInitAll, ncclComm_t *made, int size, const int *devices)
 {
     unique_id_t  id;
     ucc_status_t status = made ? UCC_OK : error_null(__func__);
@@ -174,8 +174,8 @@ static void create_identify(comm_t *child, const comm_t *parent, uint64_t family
                  *parent->name ? ", " : "", kind, number);
 }
 
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *made,
-                           const ncclConfig_t *config)
+NCCL_DEFINE(ncclCommSplit, ncclComm_t comm, int color, int key, ncclComm_t *made,
+            const ncclConfig_t *config)
 {
     setup_args_t setup  = {.caller = __func__, .parent = comm, .color = color, .key = key};
     ncclResult_t result = made ? comm_check(comm, __func__) : error_result(error_null(__func__));
@@ -231,8 +231,8 @@ static ucc_status_t create_survivors(comm_t *parent, const int *excluded, int n_
 }
 
 /* It sends nothing on the parent, so that may have failed or lost the ranks that are left out. */
-ncclResult_t ncclCommShrink(ncclComm_t comm, const int *excluded, int n_excluded, ncclComm_t *made,
-                            const ncclConfig_t *config, int flags)
+NCCL_DEFINE(ncclCommShrink, ncclComm_t comm, const int *excluded, int n_excluded, ncclComm_t *made,
+            const ncclConfig_t *config, int flags)
 {
     if (!made || (n_excluded > 0 && !excluded))
         return error_result(error_null(__func__));

@@ -105,12 +105,12 @@ static ucc_status_t device_alloc(void **address, size_t bytes)
     return status;
 }
 
-ncclResult_t ncclMemAlloc(void **address, size_t bytes)
+NCCL_DEFINE(ncclMemAlloc, void **address, size_t bytes)
 {
     return error_result(address ? device_alloc(address, bytes) : error_null(__func__));
 }
 
-ncclResult_t ncclMemFree(void *address)
+NCCL_DEFINE(ncclMemFree, void *address)
 {
     device_t     device;
     ucc_status_t status = address ? device_find(DEVICE_CURRENT, &device) : UCC_OK;

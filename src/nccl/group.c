@@ -208,14 +208,14 @@ ncclResult_t group_refuse(const char *what)
     return group_end(error_result(tutti_fail(ERROR_USAGE, "Tutti does not have %s", what)));
 }
 
-ncclResult_t ncclGroupEnd(void)
+NCCL_DEFINE(ncclGroupEnd, void)
 {
     return group.depth ? group_end(ncclSuccess)
                        : error_result(tutti_fail(ERROR_USAGE, "%s: no group is open in this thread",
                                                  __func__));
 }
 
-ncclResult_t ncclGroupSimulateEnd(void *estimate)
+NCCL_DEFINE(ncclGroupSimulateEnd, void *estimate)
 {
     (void)estimate;
     const ncclResult_t result = group_refuse(__func__);

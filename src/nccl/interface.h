@@ -65,57 +65,13 @@ typedef enum {
 } ncclDataType_t;
 
 #pragma GCC visibility push(default)
-
-/* ---- error.c ---- */
-const char *ncclGetErrorString(ncclResult_t result);
-const char *ncclGetLastError(ncclComm_t comm);
-
-/* ---- create.c ---- */
-ncclResult_t ncclGetVersion(int *version);
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
-ncclResult_t ncclCommInitRank(ncclComm_t *made, int size, ncclUniqueId id, int rank);
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
-                                    const ncclConfig_t *config);
-ncclResult_t ncclCommInitRankScalable(ncclComm_t *made, int size, int rank, int n_ids,
-                                      const ncclUniqueId *ids, const ncclConfig_t *config);
-ncclResult_t ncclCommInitAll(ncclComm_t *made, int size, const int *devices);
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *made,
-                           const ncclConfig_t *config);
-ncclResult_t ncclCommShrink(ncclComm_t comm, const int *excluded, int n_excluded, ncclComm_t *made,
-                            const ncclConfig_t *config, int flags);
-
-/* ---- manage.c ---- */
-ncclResult_t ncclCommFinalize(ncclComm_t comm);
-ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
-ncclResult_t ncclCommDestroy(ncclComm_t comm);
-ncclResult_t ncclCommAbort(ncclComm_t comm);
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state);
-ncclResult_t ncclCommCount(ncclComm_t comm, int *size);
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank);
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device);
-ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **handle);
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle);
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, void **window,
-                                    int flags);
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, void *window);
-
-/* ---- device.c ---- */
-ncclResult_t ncclMemAlloc(void **address, size_t bytes);
-ncclResult_t ncclMemFree(void *address);
-
-/* ---- group.c ---- */
-ncclResult_t ncclGroupStart(void);
-ncclResult_t ncclGroupEnd(void);
-ncclResult_t ncclGroupSimulateEnd(void *estimate);
-
-/* ---- calls.c ---- */
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
-                                      ncclScalarResidence_t residence, ncclComm_t comm);
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
-
+const char            *ncclGetErrorString(ncclResult_t result);
+const char            *ncclGetLastError(ncclComm_t comm);
+ncclResult_t           ncclGroupStart(void);
+ncclResult_t           ncclCommRevoke(ncclComm_t comm, int flags);
 #pragma GCC visibility pop
 
-/* Declares a call that no other file uses, and starts its definition. */
+/* Declares any other call, and starts its definition. */
 #define NCCL_DEFINE(name, ...)                                             \
     __attribute__((visibility("default"))) ncclResult_t name(__VA_ARGS__); \
     ncclResult_t                                        name(__VA_ARGS__)

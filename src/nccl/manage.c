@@ -8,7 +8,7 @@ static ncclResult_t manage_flush(comm_t *comm)
     return group_end(group_add(comm, NULL, NULL));
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm)
+NCCL_DEFINE(ncclCommFinalize, ncclComm_t comm)
 {
     const ncclResult_t result = comm ? comm_check(comm, __func__) : ncclSuccess;
     return comm && result == ncclSuccess ? manage_flush(comm) : result;
@@ -27,19 +27,19 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     return manage_flush(comm);
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm)
+NCCL_DEFINE(ncclCommDestroy, ncclComm_t comm)
 {
     const ncclResult_t result = comm ? comm_check_handle(comm, __func__) : ncclSuccess;
     return comm && result == ncclSuccess ? comm_close(comm, false) : result;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm)
+NCCL_DEFINE(ncclCommAbort, ncclComm_t comm)
 {
     const ncclResult_t result = comm ? comm_check_handle(comm, __func__) : ncclSuccess;
     return comm && result == ncclSuccess ? comm_close(comm, true) : result;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
+NCCL_DEFINE(ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t *state)
 {
     const ncclResult_t result =
         state ? comm_check_handle(comm, __func__) : error_result(error_null(__func__));
@@ -57,7 +57,7 @@ static ncclResult_t manage_may_tell(comm_t *comm, const void *answer, const char
     return result != ncclSuccess || comm->ready ? result : comm_check(comm, name);
 }
 
-ncclResult_t ncclCommCount(ncclComm_t comm, int *size)
+NCCL_DEFINE(ncclCommCount, ncclComm_t comm, int *size)
 {
     const ncclResult_t result = manage_may_tell(comm, size, __func__);
     if (result == ncclSuccess)
@@ -65,7 +65,7 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int *size)
     return result;
 }
 
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
+NCCL_DEFINE(ncclCommUserRank, ncclComm_t comm, int *rank)
 {
     const ncclResult_t result = manage_may_tell(comm, rank, __func__);
     if (result == ncclSuccess)
@@ -73,7 +73,7 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
     return result;
 }
 
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
+NCCL_DEFINE(ncclCommCuDevice, ncclComm_t comm, int *device)
 {
     const ncclResult_t result = manage_may_tell(comm, device, __func__);
     if (result == ncclSuccess)
@@ -82,7 +82,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
 }
 
 /* Peers map any buffer at its first call, so a registration has nothing to keep. */
-ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **handle)
+NCCL_DEFINE(ncclCommRegister, ncclComm_t comm, void *buffer, size_t bytes, void **handle)
 {
     (void)bytes;
     if (!comm || !handle)
@@ -91,20 +91,20 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void 
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
+NCCL_DEFINE(ncclCommDeregister, ncclComm_t comm, void *handle)
 {
     (void)handle;
     return error_result(comm ? UCC_OK : error_null(__func__));
 }
 
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, void **window,
-                                    int flags)
+NCCL_DEFINE(ncclCommWindowRegister, ncclComm_t comm, void *buffer, size_t bytes, void **window,
+            int flags)
 {
     (void)flags;
     return ncclCommRegister(comm, buffer, bytes, window);
 }
 
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, void *window)
+NCCL_DEFINE(ncclCommWindowDeregister, ncclComm_t comm, void *window)
 {
     return ncclCommDeregister(comm, window);
 }

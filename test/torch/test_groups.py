@@ -177,7 +177,11 @@ def test_destroying_a_group_ends_its_work(rank, size):
 @on_ranks(2, quiet=False)
 def test_a_receive_that_nobody_answers_does_not_hold_up_the_end(rank, size):
     work = dist.irecv(torch.zeros(1), 1 - rank)
+    future = dist.irecv(torch.zeros(1), 1 - rank).get_future()
+    time.sleep(0.05)
     dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="destroyed"):
+        future.wait()
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         work.wait()
 

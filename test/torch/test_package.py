@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import BUILD, ROOT, needs_gpu
+from ranks import BUILD, ROOT, needs_double, needs_gpu
 
 MANUAL = (ROOT / "docs/pytorch.md").read_text()
 UCC = (
@@ -82,6 +82,30 @@ def test_ranks_may_exit_without_destroying_their_group(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+LATE_FAILURE = """
+import os, datetime, torch, torch.distributed as dist
+import ranks
+rank = int(os.environ["RANK"])
+device = ranks.open_device("double", rank)
+dist.init_process_group("tutti", store=dist.FileStore("store"), rank=rank, world_size=2)
+dist.irecv(torch.zeros(1), 1 - rank).get_future()
+dist.all_reduce(tensor := ranks.place(torch.ones(9), device))
+dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+ranks.double().hold_stream()
+dist.all_reduce(tensor)
+print("went on")
+"""
+
+
+@needs_double
+def test_a_late_failure_that_nobody_has_seen_fails_the_process(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_FAILURE)
+    command = "for r in 0 1; do (RANK=$r python late.py; echo status $?) & done; wait"
+    done = run(command, tmp_path, PYTHONPATH=f"{ROOT}/test/torch:{os.getenv('PYTHONPATH', '')}")
+    assert [done.stdout.count(text) for text in ("went on", "status 1")] == [2, 2], done
+    assert done.stderr.count("after its wait had returned") == 2
+
+
 # Two machines with a second network. It prints the bytes that machine 0 has sent on each.
 TWO_NETWORKS = """
 ip link add ib0 type veth peer name far netns $(on m1 'sleep 5 >/dev/null & echo $!')
@@ -102,7 +126,9 @@ for turn, (interface, mebibytes) in enumerate([("eth0", 1), (" ib, ib0\\r", 8)])
 """
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="making network namespaces takes root")
+@pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("ip"), reason="making machines takes root and iproute2"
+)
 def test_gloos_variable_steers_the_data(tmp_path):
     (tmp_path / "sum.py").write_text(SUM_ON_EACH_NETWORK)
     (tmp_path / "job").write_text(TWO_NETWORKS)

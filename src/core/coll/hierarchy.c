@@ -246,19 +246,23 @@ static ucc_status_t hierarchy_pack_cell(char *cell, const tutti_buffer_t *src, u
                           length);
 }
 
-static ucc_status_t hierarchy_unpack_cell(const char *cell, const tutti_call_t *call, uint32_t peer)
+static ucc_status_t hierarchy_unpack_cell(const char *cell, const tutti_request_t *request,
+                                          uint32_t peer)
 {
-    const uint8_t length = (uint8_t)*cell;
-    tutti_span_t *block  = (tutti_span_t *)&call->dst.spans[peer];
+    ucc_team_h          team   = request->team;
+    const tutti_call_t *call   = &request->call;
+    const uint8_t       length = (uint8_t)*cell;
+    tutti_span_t       *block  = (tutti_span_t *)&call->dst.spans[peer];
     /* The block shrinks to what has come, so that the plan for long blocks leaves it out. */
     if (call->dst_is_room && length != HIERARCHY_LONG_BLOCK)
         block->bytes = MIN(block->bytes, length);
     if (length != hierarchy_cell_length(block->bytes))
-        return tutti_fail(UCC_ERR_INVALID_PARAM,
-                          "alltoallv: rank %u expects %zu bytes from rank %u, which sends %s%u",
-                          call->rank, block->bytes, peer,
-                          length == HIERARCHY_LONG_BLOCK ? "at least " : "",
-                          (unsigned)MIN(length, TUTTI_CELL_BYTES));
+        return tutti_team_error(
+            team, UCC_ERR_INVALID_PARAM,
+            "alltoallv: rank %u expects %zu bytes from rank %u, which sends %s%u",
+            tutti_job_rank(team, call->rank), block->bytes, tutti_job_rank(team, peer),
+            length == HIERARCHY_LONG_BLOCK ? "at least " : "",
+            (unsigned)MIN(length, TUTTI_CELL_BYTES));
     if (length == 0 || length == HIERARCHY_LONG_BLOCK)
         return UCC_OK;
     return tutti_mem_copy(call->dst.base + block->offset, call->dst.mem_type, cell + 1,
@@ -266,9 +270,10 @@ static ucc_status_t hierarchy_unpack_cell(const char *cell, const tutti_call_t *
 }
 
 static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_copies_t list,
-                                   const tutti_call_t *call, char *staging)
+                                   const tutti_request_t *request, char *staging)
 {
-    ucc_status_t status = UCC_OK;
+    const tutti_call_t *call   = &request->call;
+    ucc_status_t        status = UCC_OK;
     for (size_t i = list.first; i < list.first + list.count && status == UCC_OK; i++) {
         const tutti_copy_t *copy = &plan->copies[i];
         switch (copy->kind) {
@@ -284,7 +289,7 @@ static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_cop
             status = hierarchy_pack_cell(staging + copy->to, &call->src, copy->peer);
             break;
         case TUTTI_COPY_UNPACK_CELL:
-            status = hierarchy_unpack_cell(staging + copy->from, call, copy->peer);
+            status = hierarchy_unpack_cell(staging + copy->from, request, copy->peer);
             break;
         case TUTTI_COPY_TRANSPOSE:
             hierarchy_transpose(*copy, staging);
@@ -344,7 +349,7 @@ static ucc_status_t hierarchy_start(tutti_request_t *request, hierarchy_track_t 
         status = tutti_hierarchy_plan_build(plan, layout, &request->call, track->slice, fragment);
     char *staging = hierarchy_staging(track, plan);
     if (status == UCC_OK)
-        status = hierarchy_copy(plan, plan->phases[phase].before, &request->call, staging);
+        status = hierarchy_copy(plan, plan->phases[phase].before, request, staging);
     track->levels[which].phase = phase;
     track->levels[which].seq++;
     if (status != UCC_OK || !plan->phases[phase].type)
@@ -379,8 +384,7 @@ static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *
     hierarchy_pass(track->subteams[which], track->levels[which].seq);
     const tutti_phase_t           phase = track->levels[which].phase;
     const tutti_hierarchy_plan_t *plan  = hierarchy_plan(track, track->progress.done[phase]++);
-    return hierarchy_copy(plan, plan->phases[phase].after, &request->call,
-                          hierarchy_staging(track, plan));
+    return hierarchy_copy(plan, plan->phases[phase].after, request, hierarchy_staging(track, plan));
 }
 
 /* Finds the plan of the call's first fragment, or builds it in place of the oldest. */

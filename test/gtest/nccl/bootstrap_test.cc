@@ -184,6 +184,8 @@ TEST(CudaNcclBootstrap, BridgesSharedAddressesAndDeadEndsArePassedOver)
 {
     if (!can_make_machines())
         GTEST_SKIP() << "making network namespaces takes root";
+    if (on_real_gpu())
+        GTEST_SKIP() << "it uses no GPU, and a GPU's machine may lack iproute2";
     Job two = nccl_job(2, Mode::Host).env("NCCL_SOCKET_IFNAME", "").env("UCX_NET_DEVICES", "eth0");
     two.machines       = {0, 1};
     two.machine_script = R"(
