@@ -87,7 +87,8 @@ def parse_arguments() -> argparse.Namespace:
         help="writes OUT.txt, .json and .png (default: build/compare-MODE)",
     )
     add("--no-plot", action="store_true")
-    for place in ("build", "ompi", "mpich", "timers", "python"):  # bench/compare passes these.
+    # bench/compare passes these.
+    for place in ("build", "ompi", "mpich", "impi", "timers", "python"):
         add(f"--{place}", type=Path, required=True, help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -169,7 +170,8 @@ def main() -> int:
     mode = MODES[options.mode]
     prefix = (options.prefix or options.build).resolve()
     before = (options.before or prefix).resolve()
-    places = Places(prefix, options.ompi, options.mpich, options.timers, options.python, before)
+    mpis = options.ompi, options.mpich, options.impi
+    places = Places(prefix, *mpis, options.timers, options.python, before)
     all_series = chosen_series(mode, options)
     if not all_series:
         sys.exit(f"bench/compare: no table of '{options.mode}' has '{options.tables}' in its title")

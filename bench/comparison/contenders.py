@@ -19,6 +19,7 @@ class Places:
     tutti: Path
     ompi: Path  # Open MPI, UCC and UCX
     mpich: Path
+    impi: Path  # Intel MPI
     timers: Path
     python: Path  # one that has PyTorch
     before: Path  # another Tutti
@@ -26,7 +27,7 @@ class Places:
 
 @dataclass(frozen=True)
 class Contender:
-    timer: str  # "floor", "ucc", "ompi", "mpich" or "torch"; empty if the time is computed
+    timer: str  # "floor", "ucc", "ompi", "mpich", "impi" or "torch"; empty if it is computed
     role: str = "peer"
     library: str = ""  # "tutti", "before" or "ucc" if that library must serve every call
     style: str = ""  # overrides the series' way to make a call
@@ -68,9 +69,12 @@ CONTENDERS = {
     "ompi": OMPI,
     "ompi-ucx": OMPI_UCX,
     "mpich": Contender("mpich"),
+    "impi": Contender("impi", env={"I_MPI_FABRICS": "shm"}),
     "ompi+tutti": replace(OMPI_ON_UCC, role="us", library="tutti"),
     "ompi+ucc": replace(OMPI_ON_UCC, library="ucc"),
     "tutti-unknown": replace(TUTTI, style="unknown"),
+    "tutti-mappable": replace(TUTTI, style="mappable"),
+    "floor-peer": Contender("floor"),
     "tutti-mcast": TUTTI_MCAST,
     "tutti-loss": replace(TUTTI_MCAST, role="aside", loss=1),
     "tutti-host": replace(TUTTI, role="peer"),
@@ -102,7 +106,7 @@ def forced(places: Places, collective: str) -> dict[str, Contender]:
 
 def environment(contender: Contender, stage: Stage, places: Places, gpu: bool) -> dict[str, str]:
     """The variables that a contender runs with. Tutti and UCC get the same UCX."""
-    libraries = [places.mpich if contender.timer == "mpich" else places.ompi]
+    libraries = [{"mpich": places.mpich, "impi": places.impi}.get(contender.timer, places.ompi)]
     if contender.library in ("tutti", "before"):
         libraries.insert(0, contender.library_file(places).parents[1])
     path = [str(prefix / "lib") for prefix in libraries] + [os.environ.get("LD_LIBRARY_PATH", "")]
@@ -122,6 +126,7 @@ def environment(contender: Contender, stage: Stage, places: Places, gpu: bool) -
         # Without these MPICH spins through its time slice, and a barrier takes 27 ms, not 29 us.
         env["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
         env["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "0"
+        env["I_MPI_THREAD_YIELD"] = env["I_MPI_WAIT_MODE"] = "1"
     return env | contender.env
 
 
@@ -142,6 +147,10 @@ def command(contender: Contender, stage: Stage, places: Places, gpu: bool, board
     if contender.timer == "mpich":
         launcher = [str(places.mpich / "bin/mpiexec"), "-n", ranks]
         launcher += [] if stage.on_rig else ["-launcher", "fork", "-hosts", "127.0.0.1"]
+    elif contender.timer == "impi":
+        launcher = ["env", f"PATH={places.impi}/bin:{os.environ['PATH']}", "I_MPI_HYDRA_IFACE=lo"]
+        launcher += ["I_MPI_PIN=off", "mpiexec", "-launcher", "fork", "-hosts", "127.0.0.1"]
+        launcher += ["-n", ranks]
     elif contender.timer == "ompi" or stage.on_rig:
         launcher = ["env", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"]
         launcher += [str(places.ompi / "bin/mpirun"), "-n", ranks]

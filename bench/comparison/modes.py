@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from dataclasses import dataclass, field, replace
 
 from .cells import FLOAT32
@@ -86,7 +87,8 @@ GPU_SERIES = [
     ),
     replace(GPU, title="NCCL", contenders=["tutti", "nccl"]),
 ]
-ONE_MACHINE = ["tutti", "floor", "ucc", "ompi", "ompi-ucx", "mpich"]
+INTEL_MPI = ["impi"] if platform.machine() == "x86_64" else []
+ONE_MACHINE = ["tutti", "floor", "ucc", "ompi", "ompi-ucx", "mpich", *INTEL_MPI]
 OVERLAP = Series("A small allreduce behind this call", ["tutti", "ucc"], ["allreduce", "bcast"])
 CROWD = replace(OVERLAP, collectives=["allreduce"], sizes=[4000, 40000])
 OVERLAP_SERIES = [
@@ -115,6 +117,10 @@ def torch_mode(purpose: str, memory: str) -> Mode:
 
 MODES = {
     "cells": Mode("The main cells", with_bfloat16(Series("The main cells", ONE_MACHINE))),
+    "mappable": Mode(
+        "Buffers from tutti_mem_alloc, against the floor",
+        [Series("Mappable buffers", ["tutti-mappable", "floor-peer"], MAIN[1:], SIZES[3:])],
+    ),
     "others": simple("The other ten collectives", ["tutti", "ucc"], OTHERS),
     "mpi": simple(
         "MPI_Allreduce through Open MPI",

@@ -1,5 +1,5 @@
 # Builds the timers for bench/compare, from the folder that is to hold them:
-#   make -f SOURCE/bench/timer/Makefile OMPI=PREFIX MPICH=PREFIX [CUDA=INCLUDE_DIR]
+#   make -f SOURCE/bench/timer/Makefile OMPI=PREFIX MPICH=PREFIX [IMPI=PREFIX] [CUDA=INCLUDE_DIR]
 
 TOP   := $(abspath $(dir $(lastword $(MAKEFILE_LIST)))../..)
 CUDA  ?= $(patsubst %/cuda.h,%,$(wildcard /usr/local/cuda/include/cuda.h))
@@ -9,7 +9,7 @@ LOOP  := timer.o board.o buffer.o call.o pattern.o tool.o $(if $(CUDA),gpu.o,gpu
 
 vpath %.c $(TOP)/bench/timer $(TOP)/tools/common
 
-all: timer-floor timer-ucc timer-ompi timer-mpich
+all: timer-floor timer-ucc timer-ompi timer-mpich $(if $(IMPI),timer-impi)
 
 # No rpath: the library path picks the contender. One binary times both Tutti and UCC.
 timer-ucc: $(LOOP) ucc.o session.o
@@ -20,12 +20,16 @@ timer-ompi: $(LOOP) ompi.o
 	$(CC) -o $@ $^ $(OMPI)/lib/libmpi.so -Wl,--allow-shlib-undefined,--export-dynamic -lm
 timer-mpich: $(LOOP) mpich.o
 	$(CC) -o $@ $^ $(MPICH)/lib/libmpi.so -Wl,--allow-shlib-undefined -lm
+timer-impi: $(LOOP) impi.o
+	$(CC) -o $@ $^ $(IMPI)/lib/libmpi.so.12 -Wl,--allow-shlib-undefined -lm
 
 floor.o: FLAGS += -O3 -march=native
 ompi.o: mpi.c
 	$(CC) $(FLAGS) -isystem $(OMPI)/include -c -o $@ $<
 mpich.o: mpi.c
 	$(CC) $(FLAGS) -isystem $(MPICH)/include -isystem $(OMPI)/include -c -o $@ $<
+impi.o: mpi.c
+	$(CC) $(FLAGS) -isystem $(IMPI)/include -isystem $(OMPI)/include -c -o $@ $<
 %.o: %.c
 	$(CC) $(FLAGS) -isystem $(OMPI)/include -c -o $@ $<
 

@@ -9,6 +9,7 @@
 typedef enum {
     STYLE_PLAIN,
     STYLE_UNKNOWN,    /* the caller does not say which type of memory it passes */
+    STYLE_MAPPABLE,   /* the buffers are from tutti_mem_alloc */
     STYLE_KERNEL,     /* each rank has just rewritten its input with a kernel */
     STYLE_STRAGGLING, /* the same with no barrier, timed from the last start to the last end */
     STYLE_TRIGGERED,  /* the call is ordered on the rank's stream, which is awaited too */

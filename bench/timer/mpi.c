@@ -1,4 +1,4 @@
-/* The contender that calls MPI. It is built once for Open MPI and once for MPICH. */
+/* The contender that calls MPI. It is built once for each MPI. */
 #include "contender.h"
 
 #include <dlfcn.h>

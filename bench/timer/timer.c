@@ -23,9 +23,8 @@ enum {
 };
 
 static const char *const timer_styles[STYLES] = {
-    "plain",  "unknown",  "kernel", "straggling",   "triggered", "kernel-triggered",
-    "behind", "pipeline", "crowd",  "crowd-tagged", "pingpong",  "team",
-    "copy"};
+    "plain",  "unknown",  "mappable", "kernel",       "straggling", "triggered", "kernel-triggered",
+    "behind", "pipeline", "crowd",    "crowd-tagged", "pingpong",   "team",      "copy"};
 
 typedef struct {
     size_t collective, bytes, memory, style, type;

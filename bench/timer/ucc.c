@@ -16,11 +16,18 @@ static size_t         api_n_open;
 /* NULL in UCC. */
 static __typeof__(tutti_send_init) *api_send_init, *api_recv_init;
 
+static __typeof__(tutti_mem_alloc) *api_mem_alloc;
+static __typeof__(tutti_mem_free)  *api_mem_free;
+static char *api_private[2]; /* The call's own buffers, while it has mappable ones. */
+static bool  api_is_mappable;
+
 static void api_open(board_t *board)
 {
     api_session              = session_open(board_oob(board), board->crowded, NULL);
     *(void **)&api_send_init = dlsym(RTLD_DEFAULT, "tutti_send_init");
     *(void **)&api_recv_init = dlsym(RTLD_DEFAULT, "tutti_recv_init");
+    *(void **)&api_mem_alloc = dlsym(RTLD_DEFAULT, "tutti_mem_alloc");
+    *(void **)&api_mem_free  = dlsym(RTLD_DEFAULT, "tutti_mem_free");
 }
 
 static void api_close(void)
@@ -28,10 +35,36 @@ static void api_close(void)
     session_close(&api_session);
 }
 
+static void api_make_mappable(call_t *call)
+{
+    for (int side = 0; side < 2; side++) {
+        buffer_t *buffer = side ? &call->dst : &call->src;
+        void     *memory = NULL;
+        session_require("tutti_mem_alloc", api_mem_alloc ? api_mem_alloc(buffer->bytes, &memory)
+                                                         : UCC_ERR_NOT_SUPPORTED);
+        api_private[side] = buffer->data;
+        buffer->data      = memory;
+    }
+    api_is_mappable = true;
+    call_describe(call);
+}
+
+static void api_release(call_t *call)
+{
+    for (int side = 0; side < 2 && api_is_mappable; side++) {
+        buffer_t *buffer = side ? &call->dst : &call->src;
+        api_mem_free(buffer->data);
+        buffer->data = api_private[side];
+    }
+    api_is_mappable = false;
+}
+
 static void api_adopt(call_t *call, style_t style)
 {
     const call_collective_t *collective = call->shape.collective;
     ucc_coll_args_t         *args       = &call->args;
+    if (style == STYLE_MAPPABLE)
+        api_make_mappable(call);
     if (style != STYLE_UNKNOWN)
         return;
     *(collective->src == CALL_BLOCKS_V ? &args->src.info_v.mem_type : &args->src.info.mem_type) =
@@ -147,6 +180,7 @@ static const char *api_served_by(size_t calls)
 const contender_t contender = {.open      = api_open,
                                .close     = api_close,
                                .adopt     = api_adopt,
+                               .release   = api_release,
                                .run       = api_run,
                                .settle    = api_settle,
                                .progress  = api_progress,

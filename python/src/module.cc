@@ -1,5 +1,6 @@
 /* tutti_torch._backend. It is the only source, since PyTorch's headers take long to compile. */
 #include "backend.h"
+#include "mappable.h"
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -28,5 +29,7 @@ PYBIND11_MODULE(_backend, module)
             std::chrono::round<tutti::Duration>(std::chrono::duration<double>(group.timeout)),
             group.group_id, std::vector<uint64_t>(ranks.begin(), ranks.end()));
     });
+    module.def("use_mappable_memory",
+               [](bool on) { tutti::MappableAllocator::instance().enable(on); });
     module.def("finish", Backend::finish_all, py::call_guard<py::gil_scoped_release>());
 }

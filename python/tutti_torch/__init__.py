@@ -19,6 +19,11 @@ def register() -> None:
     )
 
 
+def use_mappable_memory(on: bool = True) -> None:
+    """New CPU tensors of 16 KiB and more lie where this machine's ranks read them in place."""
+    _load().use_mappable_memory(on)
+
+
 @functools.cache
 def _load() -> ModuleType:
     import torch

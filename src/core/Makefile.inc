@@ -76,6 +76,8 @@ libucc_sources += \
 	src/core/mem/buffers.h \
 	src/core/mem/datatype.c \
 	src/core/mem/datatype.h \
+	src/core/mem/mappable.c \
+	src/core/mem/mappable.h \
 	src/core/mem/memory.c \
 	src/core/mem/memory.h \
 	src/core/mem/packing.c \

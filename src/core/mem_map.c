@@ -1,6 +1,6 @@
-/* Memory maps. Every TL takes ordinary buffers, so a handle holds no registration: it describes the
- * range, in bytes that may be copied to another process and imported there. */
-#include "core/wireup/transport.h"
+/* Memory maps. A handle describes its range, in bytes that may be copied to another process and
+ * imported there. While the exported one lives, a range in a shared mapping is mappable. */
+#include "core/mem/mappable.h"
 
 #include <stdlib.h>
 
@@ -9,6 +9,8 @@
 typedef struct {
     uint64_t      magic;
     ucc_mem_map_t range;
+    uintptr_t     original; /* The exported handle's address, which tells a copy from it. */
+    uint64_t      key;      /* From tutti_mappable_add. */
 } mem_map_handle_t;
 
 static ucc_status_t mem_map_export(const ucc_mem_map_params_t *params, size_t *memh_size,
@@ -24,7 +26,9 @@ static ucc_status_t mem_map_export(const ucc_mem_map_params_t *params, size_t *m
     mem_map_handle_t *handle = malloc(sizeof(*handle));
     if (!handle)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a memory handle");
-    *handle    = (mem_map_handle_t){MEM_MAP_MAGIC, *params->segments};
+    *handle =
+        (mem_map_handle_t){MEM_MAP_MAGIC, *params->segments, (uintptr_t)handle,
+                           tutti_mappable_add(params->segments->address, params->segments->len)};
     *memh      = handle;
     *memh_size = sizeof(*handle);
     return UCC_OK;
@@ -62,6 +66,9 @@ ucc_status_t ucc_mem_unmap(ucc_mem_map_mem_h *memh)
 {
     const ucc_status_t status = mem_map_check("ucc_mem_unmap", memh);
     if (status == UCC_OK) {
+        const mem_map_handle_t *handle = *memh;
+        if (handle->original == (uintptr_t)handle)
+            tutti_mappable_remove(handle->key);
         free(*memh);
         *memh = NULL;
     }

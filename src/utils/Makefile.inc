@@ -1,5 +1,6 @@
 libucc_sources += \
 	src/utils/elements.h \
+	src/utils/files.h \
 	src/utils/fold.h \
 	src/utils/grouping.h \
 	src/utils/hash.h \

@@ -12,6 +12,7 @@ gtest_sources += \
 	test/gtest/api/host_test.cc \
 	test/gtest/api/lateness_test.cc \
 	test/gtest/api/outages_test.cc \
+	test/gtest/api/mappable_test.cc \
 	test/gtest/api/matching_test.cc \
 	test/gtest/api/overlap_test.cc \
 	test/gtest/api/requests_test.cc \

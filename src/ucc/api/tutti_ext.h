@@ -106,6 +106,12 @@ ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, siz
  * posts. Pairs, users' types and those of 128 bits get UCC_ERR_NOT_SUPPORTED. */
 ucc_status_t tutti_collective_premultiply(ucc_coll_req_h request, const void *factor);
 
+/* Host memory that the machine's other ranks can map, in whole pages. A collective whose buffers
+ * lie in it on all ranks reads them in place. It serves every context, needs none, and is local. A
+ * forked child's writes are its own, but it sees its parent's until it has written to that page. */
+ucc_status_t tutti_mem_alloc(size_t bytes, void **address);
+ucc_status_t tutti_mem_free(void *address); /* It may be NULL. */
+
 /* ---- Sends, receives and waiting, also of version 4 ---- */
 
 #define TUTTI_ANY_RANK UINT32_MAX

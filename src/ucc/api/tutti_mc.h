@@ -42,7 +42,10 @@ struct tutti_reduction {
 typedef void (*tutti_scale_fn)(void *dst, const void *src, size_t bytes, uint64_t factor);
 
 typedef enum {
-    TUTTI_COPY_STREAM = 1 << 0 /* As TUTTI_REDUCE_STREAM. */
+    TUTTI_COPY_STREAM = 1 << 0, /* As TUTTI_REDUCE_STREAM. */
+    /* A hint: another core will overwrite the source, and finds its lines sooner if we have written
+     * to them. The source's bytes are then undefined. */
+    TUTTI_COPY_HAND_BACK = 1 << 1
 } tutti_copy_flags_t;
 
 /* The ways in which a range can be reached from outside its process. */

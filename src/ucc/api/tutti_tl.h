@@ -374,6 +374,17 @@ TUTTI_EXPORT void tutti_service_cancel(const tutti_tl_team_params_t *params,
 TUTTI_EXPORT ucc_status_t tutti_service_allgather(const tutti_tl_team_params_t *params,
                                                   const void *mine, void *all, size_t bytes);
 
+/* Where a byte of mappable memory lies: in a file that its process holds open as `fd`. */
+typedef struct tutti_file_place {
+    uint64_t inode, offset;
+    uint32_t device;
+    int32_t  fd;
+} tutti_file_place_t;
+
+/* Whether a range is from tutti_mem_alloc, or shared through ucc_mem_map. An empty one counts as
+ * such in a process that has any. */
+TUTTI_EXPORT bool tutti_mappable_find(const void *address, size_t bytes, tutti_file_place_t *place);
+
 /* Passes a copy of `fd` and a note of up to 256 bytes to a near member. Repeat the call while it
  * answers UCC_INPROGRESS. */
 TUTTI_EXPORT ucc_status_t tutti_fd_send(const tutti_tl_team_params_t *params, uint32_t rank,

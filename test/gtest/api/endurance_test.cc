@@ -165,8 +165,12 @@ private:
     };
     struct Call {
         Call(const Shape &shape, const Team &team, bool may_fail)
-            : collective(shape, team), may_fail(may_fail)
+            : collective(shape, team, memory_for(shape), memory_for(shape)), may_fail(may_fail)
         {
+        }
+        static Allocator &memory_for(const Shape &shape)
+        {
+            return shape.seed % 3 ? host_memory : mappable_memory;
         }
         Collective collective;
         bool       may_fail;

@@ -1,10 +1,13 @@
 /* One rank's part of a collective: guarded buffers, arguments, and the result that is due. */
 #include "collective.h"
 
+#include <ucc/api/tutti_ext.h>
+
 #include <algorithm>
 #include <cstring>
 
-Allocator host_memory;
+Allocator         host_memory;
+MappableAllocator mappable_memory;
 
 namespace
 {
@@ -58,6 +61,18 @@ void *Allocator::allocate(size_t bytes)
 void Allocator::release(void *buffer, size_t /* bytes */)
 {
     free(buffer);
+}
+
+void *MappableAllocator::allocate(size_t bytes)
+{
+    void *buffer = nullptr;
+    EXPECT_OK(tutti_mem_alloc(bytes, &buffer));
+    return buffer;
+}
+
+void MappableAllocator::release(void *buffer, size_t /* bytes */)
+{
+    EXPECT_OK(tutti_mem_free(buffer));
 }
 
 void Allocator::copy(void *to, const void *from, size_t bytes)

@@ -21,7 +21,15 @@ public:
     virtual ucc_status_t post(ucc_coll_req_h request) { return ucc_collective_post(request); }
 };
 
-extern Allocator host_memory;
+class MappableAllocator : public Allocator
+{
+public:
+    void *allocate(size_t bytes) override;
+    void  release(void *buffer, size_t bytes) override;
+};
+
+extern Allocator         host_memory;
+extern MappableAllocator mappable_memory;
 
 /* What all ranks agree on. */
 struct Shape {

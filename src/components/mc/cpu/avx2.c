@@ -28,7 +28,7 @@ VEC_FN void vec_stream_fence(void)
 
 VEC_FN void vec_copy_cached(char *dst, const char *src, size_t bytes)
 {
-    vec_copy_lines(dst, src, bytes);
+    vec_copy_lines(dst, src, bytes, 0);
 }
 
 VEC_FN vec_t vec_swap64(vec_t x)

@@ -53,7 +53,7 @@ VEC_FN void vec_copy_cached(char *dst, const char *src, size_t bytes)
     if (bytes < 2048)
         memcpy(dst, src, bytes);
     else if ((ahead > 0 && ahead < 64) || !__builtin_cpu_is("amd"))
-        vec_copy_lines(dst, src, bytes);
+        vec_copy_lines(dst, src, bytes, 0);
     else
         __asm__ volatile("rep movsb" : "+D"(dst), "+S"(src), "+c"(bytes) : : "memory");
 }

@@ -44,6 +44,8 @@ VEC_FN void vec_copy_cached(char *dst, const char *src, size_t bytes);
 /* Prefetching this far gains 10 to 20% on data that a core of another die has written (Zen 5), and
  * 512 bytes nothing. It stops at the range's end, past which that core may still be writing. */
 #define AHEAD_BYTES 2048
+/* From this length on, a reduction is faster with the processor's own prefetching alone (Zen 4). */
+#define LONG_RUN_BYTES (128 << 10)
 
 /* Constant in each kernel, so that the compiler inlines its functions. */
 typedef struct vec_row {
@@ -136,10 +138,11 @@ VEC_INLINE void vec_reduce_lines(const vec_row_t *row, char *dst, const char *co
     const vec_divisor_t divisor = vec_divisor(ranks);
     const bool          alone   = row->finish && n == 1;
     const char         *first = srcs[0], *second = srcs[alone ? 0 : 1];
+    const size_t        ahead_end = end + LINE_BYTES < LONG_RUN_BYTES ? end : 0;
     for (; at < end; at += LINE_BYTES) {
         vec_accumulator_t sums[LINE_VECTORS];
         vec_t             results[LINE_VECTORS];
-        if (at + AHEAD_BYTES < end) {
+        if (at + AHEAD_BYTES < ahead_end) {
             __builtin_prefetch(first + at + AHEAD_BYTES);
             __builtin_prefetch(second + at + AHEAD_BYTES);
         }
@@ -254,13 +257,23 @@ VEC_INLINE void vec_scale(const vec_row_t *row, size_t factor_bytes, char *dst, 
 
 /* ---- Copies ---- */
 
-VEC_CALLED void vec_copy_streaming(char *dst, const char *src, size_t bytes)
+/* The copy has read all before `at`. It stays a line behind, since its loads need not be aligned.
+ */
+VEC_INLINE void vec_hand_back(const char *src, size_t at, unsigned flags)
+{
+    if ((flags & TUTTI_COPY_HAND_BACK) && at >= LINE_BYTES)
+        ((volatile char *)src)[at - LINE_BYTES] = 0;
+}
+
+VEC_CALLED void vec_copy_streaming(char *dst, const char *src, size_t bytes, unsigned flags)
 {
     const size_t head = -(uintptr_t)dst % LINE_BYTES, tail = bytes - (bytes - head) % LINE_BYTES;
     memcpy(dst, src, head);
-    for (size_t at = head; at < tail; at += LINE_BYTES)
+    for (size_t at = head; at < tail; at += LINE_BYTES) {
         FOR_UNROLLED (v, LINE_VECTORS)
             vec_stream(dst + at + v * VEC_BYTES, vec_load(src + at + v * VEC_BYTES));
+        vec_hand_back(src, at, flags);
+    }
     memcpy(dst + tail, src + tail, bytes - tail);
     vec_stream_fence();
 }
@@ -273,7 +286,7 @@ VEC_FN void vec_copy_line(char *dst, const char *src)
 
 /* glibc copies by a string move, which on Zen 3 takes five times as long where the target lies a
  * few bytes ahead of the source within a page, as malloc's buffers often do. */
-VEC_FN void vec_copy_lines(char *dst, const char *src, size_t bytes)
+VEC_INLINE void vec_copy_lines(char *dst, const char *src, size_t bytes, unsigned flags)
 {
     if (bytes < 4 * LINE_BYTES) {
         memcpy(dst, src, bytes);
@@ -287,6 +300,7 @@ VEC_FN void vec_copy_lines(char *dst, const char *src, size_t bytes)
             TUTTI_PREFETCH_WRITE(dst + at + AHEAD_BYTES / 2);
         }
         vec_copy_line(dst + at, src + at);
+        vec_hand_back(src, at, flags);
     }
     vec_copy_line(dst + last, src + last);
 }
@@ -307,7 +321,9 @@ VEC_CALLED ucc_status_t vec_copy(void *dst, const void *src, size_t bytes, unsig
     if (bytes == 0 || dst == src)
         return UCC_OK;
     if ((flags & TUTTI_COPY_STREAM) && bytes >= STREAM_BYTES && vec_streaming_pays())
-        vec_copy_streaming(dst, src, bytes);
+        vec_copy_streaming(dst, src, bytes, flags);
+    else if (flags & TUTTI_COPY_HAND_BACK)
+        vec_copy_lines(dst, src, bytes, TUTTI_COPY_HAND_BACK);
     else
         vec_copy_cached(dst, src, bytes);
     return UCC_OK;

@@ -3,6 +3,7 @@ shm_sources = \
 	src/components/tl/shm/tuner.c \
 	src/components/tl/shm/inbox.c \
 	src/components/tl/shm/inbox.h \
+	src/components/tl/shm/mapped.c \
 	src/components/tl/shm/pairwise.c \
 	src/components/tl/shm/relay.c \
 	src/components/tl/shm/roles.h \
@@ -12,7 +13,9 @@ shm_sources = \
 	src/components/tl/shm/stream.c \
 	src/components/tl/shm/topology.c \
 	src/components/tl/shm/topology.h \
-	src/components/tl/shm/tree.c
+	src/components/tl/shm/tree.c \
+	src/components/tl/shm/views.c \
+	src/components/tl/shm/views.h
 
 plugin_PROGRAMS += lib/ucc/libucc_tl_shm.so
 lib_ucc_libucc_tl_shm_so_SOURCES = $(shm_sources)

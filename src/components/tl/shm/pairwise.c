@@ -91,7 +91,7 @@ static ucc_status_t pairwise_put(shm_call_t *state, const tutti_call_t *call)
         if (from < to)
             status = shm_put(state->team, pairwise_ring(state, call, call->rank, from),
                              tutti_block_at(&call->src, reader) + (from - block.start),
-                             call->src.mem_type, to - from);
+                             call->src.mem_type, to - from, false);
         if (block.start + block.bytes > end)
             break;
     }

@@ -210,12 +210,12 @@ static ucc_status_t relay_step(shm_call_t *state, const tutti_call_t *call, unsi
         status = shm_put_input(team, call, to,
                                tutti_block_at(&call->src, shm_part(&call->src, chunk.block)) +
                                    chunk.offset,
-                               chunk.bytes);
+                               chunk.bytes, false);
     else if (k <= relay->reducing)
         status = call->reduction.run(&call->reduction, to, team->inputs, n,
                                      chunk.bytes / call->reduction.element_bytes, stage->flags);
     else if (to)
-        status = shm_put(team, to, team->inputs[0], UCC_MEMORY_TYPE_HOST, chunk.bytes);
+        status = shm_put(team, to, team->inputs[0], UCC_MEMORY_TYPE_HOST, chunk.bytes, false);
     else
         status = relay_output(team, call, chunk, team->inputs[0]);
     if (status != UCC_OK)

@@ -3,6 +3,7 @@
 
 #include "components/tl/shm/inbox.h"
 #include "components/tl/shm/roles.h"
+#include "components/tl/shm/views.h"
 #include "utils/reductions.h"
 
 #include <stdlib.h>
@@ -49,7 +50,8 @@ static ucc_status_t shm_context_create(const tutti_tl_params_t *params, void **r
     }
     context->arena = (char *)params->shared + SHM_INBOX_BYTES;
     context->host  = host;
-    *result        = context;
+
+    *result = context;
     return UCC_OK;
 }
 
@@ -62,9 +64,12 @@ static void shm_context_destroy(void *state)
     free(context);
 }
 
-static bool shm_progress(void *context)
+static bool shm_progress(void *state)
 {
-    return shm_inbox_progress(((shm_context_t *)context)->inbox);
+    shm_context_t *context = state;
+    if (TUTTI_UNLIKELY(!LIST_EMPTY(&context->viewers)))
+        shm_views_sweep(context);
+    return shm_inbox_progress(context->inbox);
 }
 
 static ucc_status_t shm_arm(void *context, int *fd)
@@ -112,6 +117,7 @@ static ucc_status_t shm_team_destroy(void *state, bool force)
     if (team->leases)
         return UCC_INPROGRESS;
     shm_trees_free(team);
+    shm_views_free(team);
     free(team->inputs);
     free(team->arenas);
     free(team->relays);
@@ -149,6 +155,8 @@ static ucc_status_t shm_team_post(void *context, const tutti_tl_team_params_t *p
         team->calls[slot] = (shm_call_t){.team = team, .slot = slot};
     for (size_t i = 0; i < SHM_STREAM_SLOTS; i++)
         team->streams[i].sources = sources + i * team->size;
+    shm_tuners_init(team);
+    shm_views_post(team);
     *result = team;
     return UCC_OK;
 }
@@ -156,6 +164,7 @@ static ucc_status_t shm_team_post(void *context, const tutti_tl_team_params_t *p
 static ucc_status_t shm_team_test(void *state)
 {
     shm_team_t *team = state;
+    shm_views_probe(team);
     return team->size > SHM_FLAT_RANKS ? shm_trees_test(team) : UCC_OK;
 }
 
@@ -189,9 +198,8 @@ static shm_stage_fn shm_choose_for_many(const tutti_call_t *call)
 }
 
 /* The path follows only from what all ranks share. */
-static inline shm_stage_fn shm_choose(const tutti_call_t *call)
+static inline shm_stage_fn shm_choose(const tutti_call_t *call, size_t bytes)
 {
-    const size_t bytes = shm_payload_bytes(call);
     if (TUTTI_UNLIKELY(call->reduction.element_bytes > SHM_LINE)) /* A ring must hold one. */
         return NULL;
     if (TUTTI_UNLIKELY(call->size > SHM_FLAT_RANKS)) {
@@ -263,10 +271,11 @@ static inline shm_call_t *shm_find(shm_team_t *team, const tutti_call_t *call)
 
 static ucc_status_t shm_coll_post(void *tl_team, const tutti_call_t *call)
 {
-    shm_team_t        *team  = tl_team;
-    const shm_stage_fn start = shm_choose(call);
-    shm_call_t *state = shm_state(team, call, start != shm_small_start && start != shm_tree_start);
-    bool        moved = false;
+    shm_team_t  *team  = tl_team;
+    const size_t bytes = shm_payload_bytes(call);
+    shm_stage_fn start = shm_choose(call, bytes);
+    shm_call_t  *state = shm_state(team, call, start != shm_small_start && start != shm_tree_start);
+    bool         moved = false;
 
     if (TUTTI_UNLIKELY(!start || state->seq))
         return start ? TUTTI_DEFER : TUTTI_PASS;
@@ -274,6 +283,8 @@ static ucc_status_t shm_coll_post(void *tl_team, const tutti_call_t *call)
         shm_note_overlap(team, call);
     state->seq = call->seq;
     team->open |= 1U << state->slot;
+    if (TUTTI_UNLIKELY(bytes > SHM_ONE_WAY_SHOT_BYTES) && shm_mapped_suits(state, call, start))
+        start = shm_mapped_start;
     return shm_answer(state, call, shm_enter(state, start, call, &moved));
 }
 
@@ -283,12 +294,14 @@ static ucc_status_t shm_coll_test(void *team, const tutti_call_t *call, bool *mo
     return shm_answer(state, call, state->stage(state, call, moved));
 }
 
-/* No peer touches a call's buffers, so it ends at once. */
+/* No peer writes to a call's buffers, so it ends at once. */
 static ucc_status_t shm_coll_abort(void *team, const tutti_call_t *call)
 {
     shm_call_t *state = shm_find(team, call);
-    if (state->seq == call->seq)
+    if (state->seq == call->seq) {
+        shm_mapped_abort(state, call);
         shm_close(state, call);
+    }
     return UCC_OK;
 }
 

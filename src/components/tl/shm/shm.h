@@ -4,7 +4,8 @@
  * one. A small call's payload shares the slot's first cache line with its flag (small.c, tree.c),
  * or lies in a window that the rank leases from its context's arena. A large call streams through a
  * window (stream.c), and takes its slot from the other ring, so small calls can pass it. On a
- * large team it goes from group to group (relay.c), or from rank to rank (pairwise.c). A rank
+ * large team it goes from group to group (relay.c), or from rank to rank (pairwise.c). Mappable
+ * buffers are read in place (mapped.c). A rank
  * writes only its own slots and its own arena. Messages go to the receiver's inbox (inbox.c). */
 #ifndef TUTTI_TL_SHM_H
 #define TUTTI_TL_SHM_H
@@ -66,6 +67,7 @@ typedef struct shm_slot {
             uint64_t put;
             uint64_t bytes; /* Of a single stream. */
             uint64_t ring_bytes;
+            bool     hand_back; /* Asks that of the window's readers, a small call's too. */
             _Alignas(
                 16) char ring[SHM_LINE]; /* Serves where that is short, or the arena is full. */
             uint64_t taken, gathered;
@@ -76,8 +78,18 @@ typedef struct shm_slot {
              * release order; its partner is relay_may_step. */
             uint32_t done[SHM_RELAY_STAGES];
         } relay;
+        struct {
+            tutti_file_place_t src;
+            union {
+                tutti_file_place_t dst;   /* Of an allreduce. */
+                tutti_span_t       block; /* In `src`, where it has one. */
+                uint32_t           table; /* Of private blocks: their place in the arena. */
+            };
+        } offer;
     };
 } shm_slot_t;
+
+typedef enum { SHM_REACH_UNKNOWN, SHM_REACH_WORKS, SHM_REACH_FAILS } shm_reach_t;
 
 /* A rank's part of the team's segment. */
 typedef struct shm_block {
@@ -86,10 +98,13 @@ typedef struct shm_block {
      * Partner: shm_has_ended. */
     uint64_t ended[SHM_SLOTS];
     /* In rank 0's block: no call after this one has started while an earlier one was open. */
-    uint64_t overlap_until;
-    uint32_t cpu;
-    uint32_t parent; /* In the tree that follows the machine's topology. Rank 0 writes these. */
-    bool     ready;  /* On rank 0's block: it has. */
+    uint64_t    overlap_until;
+    uint32_t    cpu;
+    uint32_t    parent; /* In the tree that follows the machine's topology. Rank 0 writes these. */
+    bool        ready;  /* On rank 0's block: it has. */
+    int32_t     pid;
+    uint64_t    pid_namespace;
+    shm_reach_t reach; /* Whether it can open the next rank's files. */
 } shm_block_t;
 
 typedef struct shm_tree {
@@ -111,6 +126,7 @@ typedef struct shm_source {
     size_t      ring_bytes;
     size_t      bytes;                /* That it streams to us. */
     size_t      put, taken, gathered; /* Its positions, as last seen. */
+    bool        hand_back;
 } shm_source_t;
 
 /* Our own side of it. */
@@ -119,6 +135,7 @@ typedef struct shm_stream {
     bool     personal; /* A ring for each rank, where otherwise all read the same one. */
     uint32_t rings;
     bool     two_phase; /* Each rank reduces a block of `cut_bytes`, and streams the result back. */
+    bool     sole;      /* Each ring of input has one reader. */
     bool     overwrites;       /* The output lands on input that we send. */
     bool     uncached;         /* The output is too large to stay in the cache. */
     bool     met;              /* We have read every source's slot. */
@@ -142,10 +159,17 @@ typedef struct shm_pairwise {
 typedef struct shm_relay shm_relay_t;
 
 typedef struct shm_tuner {
-    float    cost[2]; /* Seconds a byte, through the cache and past it. */
-    uint32_t writes;  /* Since `streams` changed. */
+    float    cost[2];     /* Seconds a byte, through the cache and past it. */
+    bool     handed_back; /* Its readers may be asked to hand windows back. */
+    uint32_t writes;      /* Since `streams` changed. */
     bool     streams;
 } shm_tuner_t;
+
+typedef struct shm_write {
+    shm_tuner_t *tuner;
+    double       start;   /* 0 unless it is timed. */
+    bool         streams; /* It should bypass the cache. */
+} shm_write_t;
 
 typedef struct shm_team shm_team_t;
 
@@ -153,6 +177,16 @@ typedef struct shm_call shm_call_t;
 
 /* One stage of a call. It answers like coll_test, and may set state->stage to the next. */
 typedef ucc_status_t (*shm_stage_fn)(shm_call_t *state, const tutti_call_t *call, bool *moved);
+
+/* Where we stand in a call of mapped.c. */
+typedef struct shm_mapped {
+    tutti_file_place_t src, dst;
+    shm_stage_fn       otherwise; /* The call's ordinary path. */
+    size_t             step_bytes, taken;
+    size_t             cut_bytes;       /* That each rank reduces for all, or 0. */
+    uint32_t           steps, gathered; /* Of results: written, and read from all. */
+    bool               uncached;
+} shm_mapped_t;
 
 /* A slot of ours: the call that runs in it, and what its last call has left. */
 struct shm_call {
@@ -183,21 +217,34 @@ struct shm_team {
     shm_stream_t   streams[SHM_STREAM_SLOTS];
     shm_pairwise_t pairwise[SHM_STREAM_SLOTS];
     shm_relay_t   *relays; /* As many, on a large team. */
-    shm_tuner_t    tuners[SHM_TUNERS];
-    LIST_ENTRY(shm_team) entry; /* While it holds a lease. */
+    shm_mapped_t   mapped[SHM_SLOTS];
+    shm_tuner_t    tuners[2][SHM_TUNERS];     /* For windows with several readers, and with one. */
+    shm_tuner_t    result_tuners[SHM_TUNERS]; /* For mappable outputs that peers read. */
+    LIST_ENTRY(shm_team) entry;               /* While it holds a lease. */
 
     shm_tree_t        by_rank, by_topology;
     struct shm_place *places;
+
+    struct shm_view **views; /* A list for each rank, once there is any. */
+    LIST_ENTRY(shm_team) viewer_entry;
+    uint32_t reached; /* So many ranks are known to reach the next. */
+    bool     told_reach;
 };
 
 typedef struct shm_context {
     char    *arena;
     uint64_t leased; /* A bit for each block. */
     LIST_HEAD(, shm_team) tenants;
-    const tutti_mc_t    *host;
+    const tutti_mc_t *host;
+
     char                *bounce; /* A window's worth of private memory, for a reduction's result. */
     struct shm_inbox    *inbox;
     struct shm_topology *topology;
+
+    LIST_HEAD(, shm_team) viewers;
+    double   sweep_at;
+    uint64_t pid_namespace;
+    int32_t  pid, reached_pid;
 } shm_context_t;
 
 static inline shm_slot_t *shm_slot(const shm_call_t *state, uint32_t rank)
@@ -254,15 +301,21 @@ static inline bool shm_shares_turns(const shm_team_t *team)
 ucc_status_t shm_check_count(const shm_team_t *team, const tutti_call_t *call, uint32_t rank,
                              size_t sent);
 
-static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
+static inline void shm_publish_as(shm_call_t *state, const tutti_call_t *call, uint32_t reader,
+                                  uint64_t seq)
 {
     const shm_team_t *team = state->team;
     shm_slot_t       *slot = shm_slot(state, team->rank);
     slot->check            = call->check;
-    TUTTI_RELEASE(slot->seq, call->seq);
+    TUTTI_RELEASE(slot->seq, seq);
     state->written            = call->seq;
     state->reader             = reader;
     *team->params->next_write = &team->blocks[team->rank].slots[shm_next_slot(state)];
+}
+
+static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
+{
+    shm_publish_as(state, call, reader, call->seq);
 }
 
 /* Every rank has been seen in this call. Unless calls overlap, all have then ended those before. */
@@ -305,28 +358,47 @@ static inline ucc_status_t shm_copy_out(const shm_team_t *team, void *to, ucc_me
     return shm_copy(team, to, type, from, UCC_MEMORY_TYPE_HOST, bytes);
 }
 
-/* `tuners` has SHM_TUNERS entries. */
+/* These two frame a write of at least SHM_TUNED_BYTES. `tuners` has SHM_TUNERS entries. */
+shm_write_t  shm_tuner_begin(shm_tuner_t *tuners, size_t bytes);
+void         shm_tuner_end(const shm_write_t *write, size_t bytes);
 ucc_status_t shm_put_tuned(const tutti_mc_t *host, shm_tuner_t *tuners, void *to, const void *from,
                            size_t bytes);
 /* Whether the next write of this size is timed or bypasses the cache. A prefetch would spoil both.
  */
 bool shm_tuner_needs_next(const shm_team_t *team, size_t bytes);
+void shm_tuners_init(shm_team_t *team);
+
+/* In what follows, `sole` says that each byte of the window has one reader. */
+
+/* Whether readers should hand back what shm_put is about to write (tuner.c). */
+bool shm_wants_back(const shm_team_t *team, size_t bytes, bool sole);
+/* After our last read of the range, and before its writer is told. */
+void shm_hand_back(const char *range, size_t bytes);
+
+/* Out of a peer's window. `flags` are for a copy to host memory. */
+static inline ucc_status_t shm_get(const shm_team_t *team, void *to, ucc_memory_type_t type,
+                                   const char *from, size_t bytes, unsigned flags)
+{
+    return flags && type == UCC_MEMORY_TYPE_HOST ? team->context->host->copy(to, from, bytes, flags)
+                                                 : shm_copy_out(team, to, type, from, bytes);
+}
 
 /* Into a window, for peers to read. */
 static inline ucc_status_t shm_put(shm_team_t *team, void *to, const void *from,
-                                   ucc_memory_type_t type, size_t bytes)
+                                   ucc_memory_type_t type, size_t bytes, bool sole)
 {
     return bytes >= SHM_TUNED_BYTES && type == UCC_MEMORY_TYPE_HOST
-               ? shm_put_tuned(team->context->host, team->tuners, to, from, bytes)
+               ? shm_put_tuned(team->context->host, team->tuners[sole], to, from, bytes)
                : shm_copy_in(team, to, from, type, bytes);
 }
 
 /* The same for a range of the call's input, which a premultiplied sum multiplies on the way. */
 static inline ucc_status_t shm_put_input(shm_team_t *team, const tutti_call_t *call, void *to,
-                                         const void *from, size_t bytes)
+                                         const void *from, size_t bytes, bool sole)
 {
-    return TUTTI_UNLIKELY(call->scale.run) ? tutti_call_scale(call, to, from, bytes)
-                                           : shm_put(team, to, from, call->src.mem_type, bytes);
+    return TUTTI_UNLIKELY(call->scale.run)
+               ? tutti_call_scale(call, to, from, bytes)
+               : shm_put(team, to, from, call->src.mem_type, bytes, sole);
 }
 
 /* The same as shm_reduce, where the kernel cannot take our input or the result as they are. */
@@ -353,6 +425,11 @@ ucc_status_t shm_tree_start(shm_call_t *state, const tutti_call_t *call, bool *m
 ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 ucc_status_t shm_pairwise_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 ucc_status_t shm_relay_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+
+/* For a call whose ordinary path has every rank publish its slot. If it suits, it starts here. */
+bool         shm_mapped_suits(shm_call_t *state, const tutti_call_t *call, shm_stage_fn otherwise);
+ucc_status_t shm_mapped_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
+void         shm_mapped_abort(shm_call_t *state, const tutti_call_t *call);
 
 /* A team's `relays`, for free(). */
 shm_relay_t *shm_relays_create(void);

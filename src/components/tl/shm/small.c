@@ -28,12 +28,19 @@ static inline const char *small_payload(shm_call_t *state, const tutti_call_t *c
            (slot->place == SHM_IN_SLOT ? slot->payload : team->arenas[rank] + slot->place);
 }
 
+static inline bool small_hands_back(const shm_call_t *state, uint32_t rank)
+{
+    const shm_slot_t *slot = shm_slot(state, rank);
+    return TUTTI_UNLIKELY(slot->place != SHM_IN_SLOT) && slot->hand_back;
+}
+
 static inline ucc_status_t small_take(shm_call_t *state, const tutti_call_t *call, uint32_t rank)
 {
     shm_team_t    *team  = state->team;
     const uint32_t block = shm_part(&call->dst, rank);
-    return shm_copy_out(team, tutti_block_at(&call->dst, block), call->dst.mem_type,
-                        small_payload(state, call, rank), tutti_block_bytes(&call->dst, block));
+    return shm_get(team, tutti_block_at(&call->dst, block), call->dst.mem_type,
+                   small_payload(state, call, rank), tutti_block_bytes(&call->dst, block),
+                   small_hands_back(state, rank) ? TUTTI_COPY_HAND_BACK : 0);
 }
 
 static ucc_status_t small_from_root(shm_call_t *state, const tutti_call_t *call, bool *moved)
@@ -58,7 +65,14 @@ static ucc_status_t small_from_all(shm_call_t *state, const tutti_call_t *call, 
         for (uint32_t rank = 0; rank < team->size; rank++)
             team->inputs[rank] = rank == team->rank ? call->src.base + small_offset(call)
                                                     : small_payload(state, call, rank);
-        return shm_reduce(team, call, call->dst.base, call->dst.mem_type, call->dst.block_bytes, 0);
+        const size_t bytes = call->dst.block_bytes;
+        status             = shm_reduce(team, call, call->dst.base, call->dst.mem_type, bytes, 0);
+        for (uint32_t rank = 0; TUTTI_UNLIKELY(bytes >= SHM_TUNED_BYTES) && rank < team->size;
+             rank++) {
+            if (rank != team->rank && small_hands_back(state, rank))
+                shm_hand_back(team->inputs[rank], bytes);
+        }
+        return status;
     }
     for (uint32_t rank = 0; rank < call->dst.blocks && status == UCC_OK; rank++) {
         if (rank != team->rank)
@@ -86,11 +100,13 @@ static ucc_status_t small_put_in_window(shm_call_t *state, const tutti_call_t *c
     const size_t before = call->type & SHM_PERSONAL ? small_offset(call) : 0;
     const size_t after =
         call->type & SHM_PERSONAL ? before + tutti_block_bytes(&call->src, team->rank) : 0;
+    const bool sole = call->size == 2 || (call->type & SHM_PERSONAL);
+    slot->hand_back = shm_wants_back(team, MAX(before, bytes - after), sole);
     if (before)
-        status = shm_put_input(team, call, window, call->src.base, before);
-    return status != UCC_OK
-               ? status
-               : shm_put_input(team, call, window + after, call->src.base + after, bytes - after);
+        status = shm_put_input(team, call, window, call->src.base, before, sole);
+    return status != UCC_OK ? status
+                            : shm_put_input(team, call, window + after, call->src.base + after,
+                                            bytes - after, sole);
 }
 
 ucc_status_t shm_small_start(shm_call_t *state, const tutti_call_t *call, bool *moved)
@@ -103,7 +119,7 @@ ucc_status_t shm_small_start(shm_call_t *state, const tutti_call_t *call, bool *
         if (TUTTI_UNLIKELY(!shm_slot_free(state)))
             return UCC_INPROGRESS;
         if (bytes <= SHM_PAYLOAD_BYTES) {
-            status      = shm_put_input(team, call, slot->payload, call->src.base, bytes);
+            status      = shm_put_input(team, call, slot->payload, call->src.base, bytes, false);
             slot->place = SHM_IN_SLOT;
         } else {
             status = small_put_in_window(state, call, bytes);

@@ -113,9 +113,10 @@ static ucc_status_t stream_put(shm_call_t *state, const tutti_call_t *call, bool
 
     if (end <= start || status != UCC_OK)
         return status;
+    const bool hand_back = shm_wants_back(team, end - start, stream->sole);
     if (!stream->personal)
-        status =
-            shm_put_input(team, call, stream->window + at, call->src.base + start, end - start);
+        status = shm_put_input(team, call, stream->window + at, call->src.base + start, end - start,
+                               stream->sole);
     for (uint32_t rank = 0; stream->personal && rank < team->size && status == UCC_OK; rank++) {
         const size_t bytes = MIN(end, stream_block_bytes(stream, call, rank));
         if (rank != team->rank && bytes > start)
@@ -123,8 +124,9 @@ static ucc_status_t stream_put(shm_call_t *state, const tutti_call_t *call, bool
                 team, call,
                 stream->window + stream_ring_index(stream, team->rank, rank) * stream->ring_bytes +
                     at,
-                stream_block_at(stream, call, rank) + start, bytes - start);
+                stream_block_at(stream, call, rank) + start, bytes - start, stream->sole);
     }
+    __atomic_store_n(&shm_slot(state, team->rank)->hand_back, hand_back, __ATOMIC_RELAXED);
     if (status == UCC_OK)
         TUTTI_RELEASE(shm_slot(state, team->rank)->put, stream->put = end);
     *moved = true;
@@ -138,6 +140,14 @@ static ucc_status_t stream_output(const shm_call_t *state, const tutti_call_t *c
     if (stream_of(state)->uncached && from_type == UCC_MEMORY_TYPE_HOST)
         return team->context->host->copy(to, from, bytes, TUTTI_COPY_STREAM);
     return shm_copy(team, to, call->dst.mem_type, from, from_type, bytes);
+}
+
+static ucc_status_t stream_get(const shm_call_t *state, const tutti_call_t *call, char *to,
+                               const char *from, size_t bytes, bool hand_back)
+{
+    return shm_get(state->team, to, call->dst.mem_type, from, bytes,
+                   (stream_of(state)->uncached ? TUTTI_COPY_STREAM : 0) |
+                       (hand_back ? TUTTI_COPY_HAND_BACK : 0));
 }
 
 static ucc_status_t stream_copy_own(shm_call_t *state, const tutti_call_t *call, bool *moved)
@@ -168,6 +178,8 @@ static size_t stream_ready(shm_call_t *state, const tutti_call_t *call, bool res
         if (*seen <= start) {
             const shm_slot_t *slot = shm_slot(state, rank);
             *seen = results ? TUTTI_ACQUIRE(slot->taken) : TUTTI_ACQUIRE(slot->put);
+            if (!results)
+                source->hand_back = __atomic_load_n(&slot->hand_back, __ATOMIC_RELAXED);
         }
         const size_t piece =
             MIN(*seen, start + source->ring_bytes - stream_wrap(start, source->ring_bytes));
@@ -208,7 +220,7 @@ static ucc_status_t stream_reduce(shm_call_t *state, const tutti_call_t *call, s
     char        *result  = via_dst ? dst : team->context->bounce;
     ucc_status_t status  = shm_reduce(team, call, result, UCC_MEMORY_TYPE_HOST, bytes, 0);
     if (status == UCC_OK)
-        status = shm_put(team, ring, result, UCC_MEMORY_TYPE_HOST, bytes);
+        status = shm_put(team, ring, result, UCC_MEMORY_TYPE_HOST, bytes, team->size == 2);
     return status == UCC_OK && dst && !via_dst
                ? stream_output(state, call, dst, result, UCC_MEMORY_TYPE_HOST, bytes)
                : status;
@@ -232,14 +244,18 @@ static ucc_status_t stream_take(shm_call_t *state, const tutti_call_t *call, boo
         return status;
     if (call->reduction.run)
         status = stream_reduce(state, call, start, end - start);
+    for (uint32_t rank = 0; call->reduction.run && rank < team->size; rank++) {
+        if (stream->sources[rank].hand_back)
+            shm_hand_back(team->inputs[rank], end - start);
+    }
     for (uint32_t rank = stream->first_source;
          !call->reduction.run && rank < stream->end_source && status == UCC_OK; rank++) {
         const size_t bytes = MIN(end, stream->sources[rank].bytes);
         if (rank != team->rank && bytes > start)
-            status = stream_output(state, call,
-                                   tutti_block_at(&call->dst, shm_part(&call->dst, rank)) + start,
-                                   stream_source_at(state, rank, team->rank, start),
-                                   UCC_MEMORY_TYPE_HOST, bytes - start);
+            status = stream_get(state, call,
+                                tutti_block_at(&call->dst, shm_part(&call->dst, rank)) + start,
+                                stream_source_at(state, rank, team->rank, start), bytes - start,
+                                stream->sources[rank].hand_back);
     }
     stream->taken = end;
     if (status == UCC_OK) /* At the end, so that a writer with longer streams goes on. */
@@ -263,9 +279,9 @@ static ucc_status_t stream_gather(shm_call_t *state, const tutti_call_t *call, b
     for (uint32_t rank = 0; rank < team->size && status == UCC_OK; rank++) {
         const size_t bytes = MIN(end, stream_block_bytes(stream, call, rank));
         if (rank != team->rank && bytes > start)
-            status = stream_output(state, call, call->dst.base + rank * stream->cut_bytes + start,
-                                   stream_source_at(state, rank, rank, start), UCC_MEMORY_TYPE_HOST,
-                                   bytes - start);
+            status = stream_get(state, call, call->dst.base + rank * stream->cut_bytes + start,
+                                stream_source_at(state, rank, rank, start), bytes - start,
+                                team->size == 2 && stream->sources[rank].hand_back);
     }
     TUTTI_RELEASE(shm_slot(state, team->rank)->gathered, stream->gathered = end);
     *moved = true;
@@ -454,6 +470,7 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
     stream->sends     = two_phase || shm_sends(call);
     stream->two_phase = two_phase;
     stream->personal  = two_phase || (call->type & SHM_PERSONAL);
+    stream->sole      = team->size == 2 || stream->personal || (call->type & SHM_TO_ROOT);
     stream->rings     = stream->personal ? team->size - !two_phase : 1;
     stream->overwrites =
         call->in_place &&
@@ -477,6 +494,7 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
     for (uint32_t rank = 0; rank < team->size; rank++) {
         shm_source_t *source = &stream_of(state)->sources[rank];
         source->put = source->taken = source->gathered = 0;
+        source->hand_back                              = false;
         if (stream->sends && rank != team->rank)
             stream->send_bytes = MAX(stream->send_bytes, stream_block_bytes(stream, call, rank));
         if (rank < call->dst.blocks) {

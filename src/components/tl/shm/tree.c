@@ -48,7 +48,7 @@ static ucc_status_t tree_reduce(shm_team_t *team, const tutti_call_t *call, shm_
     const unsigned    onward = widens ? TUTTI_REDUCE_TO_WIDE : 0;
     const unsigned    ending = tree->parent == SHM_NOBODY ? TUTTI_REDUCE_FINAL : onward;
     char              own[SHM_PAYLOAD_BYTES], sum[SHM_PAYLOAD_BYTES];
-    ucc_status_t      status = shm_put_input(team, call, own, call->src.base, call->bytes);
+    ucc_status_t      status = shm_put_input(team, call, own, call->src.base, call->bytes, false);
 
     uint32_t children = tree->n_inputs;
     for (uint32_t done = 0; done < tree->n_children && status == UCC_OK;) {
@@ -84,7 +84,7 @@ ucc_status_t shm_tree_start(shm_call_t *state, const tutti_call_t *call, bool *m
         team->inputs[1 + i] = shm_slot(state, tree->children[i])->payload;
     status = call->reduction.run && call->bytes && tree->n_children
                  ? tree_reduce(team, call, slot)
-                 : shm_put_input(team, call, slot->payload, call->src.base, call->bytes);
+                 : shm_put_input(team, call, slot->payload, call->src.base, call->bytes, false);
     if (status != UCC_OK)
         return status;
     *moved      = true;
