@@ -21,6 +21,9 @@
 #define PROGRESS_STREAK 32
 /* A waiter spins for a few times what it costs to sleep and be woken. */
 #define PROGRESS_SPIN_SECONDS 100e-6
+/* A GPU wakes nobody, and tl/cuda finds out by its polls whether a shared one had to switch
+ * process, which takes 140 us. */
+#define PROGRESS_GPU_SPIN_SECONDS 2e-3
 /* A peer that has seen no sleeper has made its stores visible within this time. So it needs no
  * fence.
  */
@@ -215,7 +218,7 @@ int tutti_context_advance(ucc_context_h context)
 /* ---- Waiting for a request ---- */
 
 /* One poll. Returns for how long nothing has moved. `*idle_since` is 0 after a move. */
-static double progress_spin(ucc_context_h context, double *idle_since)
+static double progress_spin(ucc_context_h context, double *idle_since, double patience)
 {
     const progress_t next = progress_once(context);
     if (next == PROGRESS_DONE || next == PROGRESS_GO_ON)
@@ -223,7 +226,7 @@ static double progress_spin(ucc_context_h context, double *idle_since)
     const double now = tutti_now();
     if (*idle_since == 0)
         *idle_since = now;
-    if (next == PROGRESS_YIELD && now < *idle_since + PROGRESS_SPIN_SECONDS)
+    if (next == PROGRESS_YIELD && now < *idle_since + patience)
         sched_yield();
     return now - *idle_since;
 }
@@ -284,15 +287,18 @@ static void progress_wait(const progress_goal_t *goal, double seconds)
     ucc_context_h context = goal->team->context;
     if (!progress_is_open(goal) || context->forked)
         return;
-    const double end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
-    double       idle_since = 0;
+    const double        end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
+    double              idle_since = 0;
+    const tutti_call_t *call       = goal->request ? &goal->request->call : NULL;
+    const bool          on_gpu     = call && (call->src.mem_type != UCC_MEMORY_TYPE_HOST ||
+                                 call->dst.mem_type != UCC_MEMORY_TYPE_HOST);
+    const double        patience   = on_gpu ? PROGRESS_GPU_SPIN_SECONDS : PROGRESS_SPIN_SECONDS;
 
     progress_count_waiter(context, true);
     for (double left = seconds; left >= 0 && progress_is_open(goal);) {
-        const double waited = progress_spin(context, &idle_since);
+        const double waited = progress_spin(context, &idle_since, patience);
         left                = isinf(end) ? INFINITY : end - tutti_now();
-        if (waited > PROGRESS_SPIN_SECONDS && left > 0 &&
-            progress_await(context, goal, waited, left))
+        if (waited > patience && left > 0 && progress_await(context, goal, waited, left))
             idle_since = 0;
     }
     progress_count_waiter(context, false);
@@ -380,7 +386,7 @@ static void *progress_thread(void *argument)
     uint64_t      waits      = 0;
 
     for (bool stop = false; !stop;) {
-        const double waited = progress_spin(context, &idle_since);
+        const double waited = progress_spin(context, &idle_since, PROGRESS_SPIN_SECONDS);
         tutti_context_lock(context);
         stop = context->thread.stop;
         if (!stop && (idle_since != 0 || context->thread.waiters) &&
