@@ -9,10 +9,12 @@ LOOP  := timer.o board.o buffer.o call.o pattern.o tool.o $(if $(CUDA),gpu.o,gpu
 
 vpath %.c $(TOP)/bench/timer $(TOP)/tools/common
 
-all: timer-floor timer-ucc timer-ompi timer-mpich $(if $(IMPI),timer-impi)
+all: waiting timer-floor timer-ucc timer-ompi timer-mpich $(if $(IMPI),timer-impi)
 
 # No rpath: the library path picks the contender. One binary times both Tutti and UCC.
 timer-ucc: $(LOOP) ucc.o session.o
+	$(CC) -o $@ $^ $(OMPI)/lib/libucc.so.1 -Wl,--allow-shlib-undefined -lm
+waiting: $(filter-out timer.o,$(LOOP)) waiting.o session.o
 	$(CC) -o $@ $^ $(OMPI)/lib/libucc.so.1 -Wl,--allow-shlib-undefined -lm
 timer-floor: $(LOOP) floor.o
 	$(CC) -o $@ $^ -lm

@@ -680,4 +680,20 @@ TEST_F(Kernels, CopiesOfAnySizeAndAlignmentAreExact)
     }
 }
 
+TEST_F(Kernels, ACopyThatHandsItsSourceBackTouchesNothingAroundIt)
+{
+    const Bytes from = values(type_for(UCC_DT_UINT8), 10000);
+    for (size_t round = 0; round < 500; round++) {
+        const size_t   bytes = source() % 9000, start = 64 + source() % 64, shift = source() % 64;
+        const unsigned flags = TUTTI_COPY_HAND_BACK | (source() % 2 ? TUTTI_COPY_STREAM : 0);
+        for (const cpu_isa_t isa : isas()) {
+            Bytes window = from, got(bytes + 64);
+            ASSERT_EQ(UCC_OK, cpu_isas[isa]->copy(&got[shift], &window[start], bytes, flags));
+            ASSERT_EQ(0, memcmp(&got[shift], &from[start], bytes)) << cpu_isa_names[isa];
+            memcpy(&window[start], &from[start], bytes);
+            ASSERT_TRUE(window == from) << cpu_isa_names[isa];
+        }
+    }
+}
+
 } // namespace
