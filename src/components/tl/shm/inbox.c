@@ -85,8 +85,8 @@ typedef struct inbox_outbox {
 
 struct shm_inbox {
     inbox_ring_t  *ring;
-    uint64_t       head;
-    size_t         taken; /* Bytes of the cell at `head`, if memory ran out within it. */
+    uint64_t       head, freed; /* The next cell to read, and to give back. */
+    size_t         taken;       /* Bytes of the cell at `head`, if memory ran out within it. */
     uint32_t       id, tickets;
     ucc_context_h  core;
     shm_context_t *context;
@@ -130,24 +130,35 @@ static void inbox_end(inbox_transfer_t *transfer, ucc_status_t status)
 
 /* ---- Sending ---- */
 
-/* NULL if the ring is full. `*full` is the state to give the cell once it is written. */
-static inbox_cell_t *inbox_claim(const shm_inbox_t *inbox, inbox_ring_t *ring, uint64_t *full)
+static void inbox_pass(inbox_ring_t *ring, uint64_t position)
 {
-    for (;;) {
-        uint64_t      position = TUTTI_ACQUIRE(ring->tail);
-        inbox_cell_t *cell     = &ring->cells[position % SHM_CELLS];
-        uint64_t      state    = inbox_state(position, INBOX_FREE, 0);
-        const bool    claimed  = __atomic_compare_exchange_n(
-                &cell->state, &state, inbox_state(position, INBOX_CLAIMED, inbox->id), false,
-                __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE);
-        if (!claimed && state >> 34 == inbox_state(position - SHM_CELLS, INBOX_FREE, 0) >> 34)
-            return NULL;
-        *full = inbox_state(position, INBOX_FULL, 0);
-        __atomic_compare_exchange_n(&ring->tail, &position, position + 1, false, __ATOMIC_RELEASE,
-                                    __ATOMIC_RELAXED);
-        if (claimed)
+    __atomic_compare_exchange_n(&ring->tail, &position, position + 1, false, __ATOMIC_RELEASE,
+                                __ATOMIC_RELAXED);
+}
+
+/* NULL if the ring is full. The owner polls the cell's first line, and would take it back if we
+ * were slow, so the tail moves on only in inbox_publish. */
+static inline inbox_cell_t *inbox_claim(const shm_inbox_t *inbox, inbox_ring_t *ring,
+                                        uint64_t *position)
+{
+    for (;; inbox_pass(ring, *position)) {
+        *position           = TUTTI_ACQUIRE(ring->tail);
+        inbox_cell_t *cell  = &ring->cells[*position % SHM_CELLS];
+        uint64_t      state = inbox_state(*position, INBOX_FREE, 0);
+        if (__atomic_compare_exchange_n(&cell->state, &state,
+                                        inbox_state(*position, INBOX_CLAIMED, inbox->id), false,
+                                        __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE))
             return cell;
+        if (state >> 34 == inbox_state(*position - SHM_CELLS, INBOX_FREE, 0) >> 34)
+            return NULL;
     }
+}
+
+static inline void inbox_publish(const tutti_peer_t *peer, inbox_cell_t *cell, uint64_t position)
+{
+    TUTTI_RELEASE(cell->state, inbox_state(position, INBOX_FULL, 0));
+    inbox_pass(peer->shared, position);
+    tutti_peer_wake(peer);
 }
 
 static size_t inbox_data_bytes(const inbox_transfer_t *transfer)
@@ -251,7 +262,7 @@ static bool inbox_flush(shm_inbox_t *inbox, inbox_outbox_t *outbox)
 {
     inbox_ring_t *ring = outbox->peer->shared;
     inbox_cell_t *cell;
-    uint64_t      full;
+    uint64_t      position;
     unsigned      cells = 0;
 
     inbox_free_windows(inbox, outbox, false);
@@ -262,16 +273,16 @@ static bool inbox_flush(shm_inbox_t *inbox, inbox_outbox_t *outbox)
         const uint64_t blocks = bulky && outbox->n_windows < INBOX_WINDOWS
                                     ? shm_arena_take(inbox->context, INBOX_WINDOW_BLOCKS)
                                     : 0;
-        if ((bulky && !blocks && outbox->n_windows) || !(cell = inbox_claim(inbox, ring, &full))) {
+        if ((bulky && !blocks && outbox->n_windows) ||
+            !(cell = inbox_claim(inbox, ring, &position))) {
             inbox->context->leased &= ~blocks;
             break;
         }
         if (blocks)
-            inbox_write_window(inbox, outbox, blocks, cell, full);
+            inbox_write_window(inbox, outbox, blocks, cell, inbox_state(position, INBOX_FULL, 0));
         else
             inbox_write_records(inbox, outbox, cell);
-        TUTTI_RELEASE(cell->state, full);
-        tutti_peer_wake(outbox->peer);
+        inbox_publish(outbox->peer, cell, position);
     }
     const bool left = inbox_next(outbox) || outbox->n_windows;
     if (left && !outbox->listed)
@@ -308,8 +319,30 @@ static void inbox_start(shm_inbox_t *inbox, inbox_transfer_t *transfer)
     }
 }
 
+/* A short message that has nothing to queue behind goes straight into a cell. */
+static bool inbox_send_at_once(const shm_inbox_t *inbox, tutti_message_t *message)
+{
+    const tutti_peer_t   *peer   = message->peer;
+    const inbox_outbox_t *outbox = peer->state;
+    uint64_t              position;
+    inbox_cell_t         *cell;
+    if (message->bytes > INBOX_DATA_BYTES || !outbox || outbox->listed || !peer->shared ||
+        !(cell = inbox_claim(inbox, peer->shared, &position)))
+        return false;
+    inbox_record_t *record = (inbox_record_t *)cell->records;
+    if (message->bytes)
+        memcpy(record->data, message->buffer, message->bytes);
+    *record = (inbox_record_t){
+        .kind = INBOX_WHOLE, .bytes = (uint16_t)message->bytes, .header = message->header};
+    inbox_publish(peer, cell, position);
+    tutti_message_end(message, UCC_OK);
+    return true;
+}
+
 void shm_inbox_send(shm_inbox_t *inbox, tutti_message_t *message)
 {
+    if (inbox_send_at_once(inbox, message))
+        return;
     *inbox_transfer(message) =
         (inbox_transfer_t){.next   = message->bytes <= INBOX_DATA_BYTES ? INBOX_WHOLE : INBOX_OFFER,
                            .ticket = ++inbox->tickets,
@@ -405,16 +438,28 @@ static bool inbox_read_cell(shm_inbox_t *inbox, const inbox_cell_t *cell)
     return true;
 }
 
+static void inbox_free_cells(shm_inbox_t *inbox)
+{
+    for (; inbox->freed < inbox->head; inbox->freed++)
+        TUTTI_RELEASE(inbox->ring->cells[inbox->freed % SHM_CELLS].state,
+                      inbox_state(inbox->freed + SHM_CELLS, INBOX_FREE, 0));
+}
+
+/* A lone short message's cell is given back by the next poll. That store takes the line from the
+ * sender, and the compare-and-swap of an answer would wait for it. */
 bool shm_inbox_progress(shm_inbox_t *inbox)
 {
     const uint64_t first = inbox->head;
     bool           moved = false;
+    inbox_free_cells(inbox);
     while (inbox->head - first < SHM_CELLS) {
         inbox_cell_t       *cell  = &inbox->ring->cells[inbox->head % SHM_CELLS];
         const inbox_phase_t phase = TUTTI_ACQUIRE(cell->state) >> 32 & 3;
         if (phase < INBOX_FULL || (phase == INBOX_FULL && !inbox_read_cell(inbox, cell)))
             break;
-        TUTTI_RELEASE(cell->state, inbox_state(inbox->head++ + SHM_CELLS, INBOX_FREE, 0));
+        if (inbox->head++ != first || phase != INBOX_FULL ||
+            ((inbox_record_t *)cell->records)->kind != INBOX_WHOLE)
+            inbox_free_cells(inbox);
     }
     for (inbox_outbox_t *outbox = LIST_FIRST(&inbox->sending), *next; outbox; outbox = next) {
         next = LIST_NEXT(outbox, entry);
