@@ -36,9 +36,10 @@ static ucc_status_t mem_map_export(const ucc_mem_map_params_t *params, size_t *m
 
 static ucc_status_t mem_map_check(const char *caller, const ucc_mem_map_mem_h *memh)
 {
-    if (!memh || !*memh || ((const mem_map_handle_t *)*memh)->magic != MEM_MAP_MAGIC)
-        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: this is no exported memory handle", caller);
-    return UCC_OK;
+    if (memh && *memh && ((const mem_map_handle_t *)*memh)->magic == MEM_MAP_MAGIC)
+        return UCC_OK;
+    tutti_fail(UCC_ERR_INVALID_PARAM, "%s: this is no exported memory handle", caller);
+    return UCC_ERR_INVALID_PARAM;
 }
 
 ucc_status_t ucc_mem_map(ucc_context_h context, ucc_mem_map_mode_t mode,

@@ -20,7 +20,8 @@
 #include <math.h>
 
 /* A team's ordered calls that run at once. Each may hold scratch memory. */
-#define SCHEDULE_MOST_RUNNING 16
+#define SCHEDULE_MOST_RUNNING   16
+#define SCHEDULE_CATCH_UP_POSTS 32
 /* A post that comes this soon after its init is the same visit to the library. */
 #define SCHEDULE_ONE_VISIT_SECONDS 10e-6
 
@@ -258,6 +259,7 @@ static inline void schedule_file(tutti_request_t *request, ucc_team_h team, sche
 bool tutti_schedule_advance(ucc_team_h team, bool *moved)
 {
     tutti_request_t *request;
+    team->posts_in_a_row = 0;
     team->pass++;
     while ((request = TAILQ_FIRST(&team->ready)) && request->pass != team->pass)
         schedule_file(request, team, schedule_step(request, false, moved));
@@ -288,6 +290,19 @@ void tutti_schedule_adopt(tutti_request_t *request, ucc_status_t verdict, bool p
     schedule_follow_post(
         request, team,
         schedule_conclude(request, schedule_offer(request, verdict), true, posting, &moved));
+}
+
+/* Any number of tagged calls may run, each with a plan's state. Thousands of those outgrow the
+ * cache, so a long row of posts now and then ends the ones whose messages have come. */
+static void schedule_catch_up(ucc_team_h team)
+{
+    bool moved = false;
+    team->pass++;
+    tutti_context_poll(team->context, team->polls);
+    for (tutti_request_t *request; (request = TAILQ_FIRST(&team->ready)) &&
+                                   request->pass != team->pass && request->tagged &&
+                                   request->state == TUTTI_REQUEST_PLAN && !request->callback.cb;)
+        schedule_file(request, team, schedule_step(request, true, &moved));
 }
 
 void tutti_schedule_post(tutti_request_t *request)
@@ -326,6 +341,8 @@ void tutti_schedule_post(tutti_request_t *request)
     }
     request->call.check = request->check ^ request->history;
     schedule_follow_post(request, team, schedule_step(request, true, &moved));
+    if (sequence && ++team->posts_in_a_row % SCHEDULE_CATCH_UP_POSTS == 0)
+        schedule_catch_up(team);
 }
 
 void tutti_schedule_init(ucc_team_h team)

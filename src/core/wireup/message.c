@@ -134,7 +134,7 @@ static bool message_keep(tutti_messages_t *messages, tutti_transport_t *transpor
     early->arrival      = *arrival;
     early->arrival.data = bytes ? memcpy(early->data, arrival->data, bytes) : NULL;
     tutti_match_add(&messages->early, &early->match, &early->arrival.header.key, hash);
-    return true;
+    return true; /* NOLINT(clang-analyzer-unix.Malloc): the table has it now. */
 }
 
 bool tutti_message_arrived(ucc_context_h context, void *state, const tutti_arrival_t *arrival)

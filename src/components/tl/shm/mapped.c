@@ -108,11 +108,17 @@ static tutti_span_t mapped_part(const shm_call_t *state, const tutti_call_t *cal
                                             call->dst.block_bytes};
 }
 
-/* The senders that we read: `count` of them, from `first` on, round the team. */
-static uint32_t mapped_sources(const tutti_call_t *call, uint32_t *first)
+/* The number of senders that we read. */
+static uint32_t mapped_sources(const tutti_call_t *call)
 {
-    *first = call->type & SHM_FROM_ROOT ? call->root : call->rank + 1;
     return !shm_receives(call) ? 0 : call->type & SHM_FROM_ROOT ? 1 : call->size - 1;
+}
+
+/* Each rank starts with its neighbour, so that not all read the same one. */
+static uint32_t mapped_source(const tutti_call_t *call, uint32_t index)
+{
+    const uint32_t rank = call->rank + 1 + index;
+    return call->type & SHM_FROM_ROOT ? call->root : rank < call->size ? rank : rank - call->size;
 }
 
 static ucc_status_t mapped_output(const shm_call_t *state, const tutti_call_t *call, char *to,
@@ -129,10 +135,9 @@ static ucc_status_t mapped_output(const shm_call_t *state, const tutti_call_t *c
 static ucc_status_t mapped_copy(shm_call_t *state, const tutti_call_t *call, size_t *spent)
 {
     shm_mapped_t *self = mapped_of(state);
-    uint32_t      rank;
-    if (state->cursor == mapped_sources(call, &rank))
+    if (state->cursor == mapped_sources(call))
         return UCC_OK;
-    rank                     = (rank + state->cursor) % call->size;
+    const uint32_t     rank  = mapped_source(call, state->cursor);
     const tutti_span_t part  = mapped_part(state, call, rank);
     const size_t       bytes = MIN(part.bytes - self->taken, self->step_bytes);
     const char        *from;
@@ -205,7 +210,7 @@ static ucc_status_t mapped_gather(shm_call_t *state, const tutti_call_t *call, s
         return UCC_OK;
     const size_t start = self->gathered * self->step_bytes;
     for (; state->cursor + 1 < call->size; state->cursor++) {
-        const uint32_t     rank = (call->rank + 1 + state->cursor) % call->size;
+        const uint32_t     rank = mapped_source(call, state->cursor);
         const shm_slot_t  *slot = shm_slot(state, rank);
         const tutti_span_t cut  = mapped_cut(self, call, rank);
         const size_t       at   = (size_t)cut.offset + start;
@@ -270,11 +275,10 @@ static ucc_status_t mapped_copy_own(shm_call_t *state, const tutti_call_t *call,
 /* After a withdrawal it waits, and the core finds that peer's failure. */
 static ucc_status_t mapped_confirm(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-    uint32_t       first;
-    const uint32_t sources = mapped_sources(call, &first);
+
     __atomic_thread_fence(__ATOMIC_ACQUIRE); /* Partner: shm_mapped_abort. */
-    for (uint32_t i = 0; i < sources; i++) {
-        if (TUTTI_ACQUIRE(shm_slot(state, (first + i) % call->size)->seq) & MAPPED_WITHDRAWN)
+    for (uint32_t i = 0; i < mapped_sources(call); i++) {
+        if (TUTTI_ACQUIRE(shm_slot(state, mapped_source(call, i))->seq) & MAPPED_WITHDRAWN)
             return UCC_INPROGRESS;
     }
     TUTTI_RELEASE(shm_slot(state, call->rank)->place, MAPPED_DONE);

@@ -156,14 +156,18 @@ ucc_status_t shm_view(shm_team_t *team, uint32_t rank, const tutti_file_place_t 
         view = view->next;
     if (TUTTI_UNLIKELY(!view)) {
         ucc_team_h core = team->params->team;
-/* A descriptor is gone once its owner has died or given the call up, as the core finds. */
+        /* A descriptor is gone once its owner has died or given the call up, as the core finds. */
         if (!(view = views_add(team, rank, place)))
             return errno == ENOENT || errno == ESRCH ||
                            !tutti_peer_alive(tutti_team_peer(team->params, rank))
                        ? UCC_INPROGRESS
-                       : tutti_team_error(core, UCC_ERR_NO_RESOURCE, "cannot map rank %u's buffer: %s", tutti_job_rank(core, rank), strerror(errno));
+                       : tutti_team_error(core, UCC_ERR_NO_RESOURCE,
+                                          "cannot map rank %u's buffer: %s",
+                                          tutti_job_rank(core, rank), strerror(errno));
         if (!views_cover(view, place, at, bytes))
-            return tutti_team_error(core, UCC_ERR_INVALID_PARAM, "rank %u's buffer reaches past the end of its file", tutti_job_rank(core, rank));
+            return tutti_team_error(core, UCC_ERR_INVALID_PARAM,
+                                    "rank %u's buffer reaches past the end of its file",
+                                    tutti_job_rank(core, rank));
     }
     *address = view->base + at;
     return UCC_OK;
