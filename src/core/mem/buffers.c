@@ -2,7 +2,9 @@
 #include "core/mem/buffers.h"
 
 #include "core/mem/memory.h"
+
 #include "utils/names.h"
+#include <stdlib.h>
 
 typedef struct {
     uintptr_t begin, end;
@@ -35,18 +37,43 @@ static bool buffers_meet(buffers_range_t a, buffers_range_t b)
     return MAX(a.begin, b.begin) < MIN(a.end, b.end);
 }
 
-/* The hulls meet, but blocks may still interleave. */
+static int buffers_compare(const void *left, const void *right)
+{
+    const buffers_range_t *a = left, *b = right;
+    return (a->begin > b->begin) - (a->begin < b->begin);
+}
+
+/* Lists the blocks in the order of their addresses. */
+static void buffers_sort(const tutti_buffer_t *buffer, buffers_range_t *ranges)
+{
+    for (uint32_t i = 0; i < buffer->blocks; i++)
+        ranges[i] = buffers_block(buffer, i);
+    qsort(ranges, buffer->blocks, sizeof(*ranges), buffers_compare);
+}
+
+/* The hulls meet, but blocks may still interleave. Without memory to tell, they count as apart, as
+ * the caller has promised. */
 TUTTI_COLD static bool buffers_overlap(const tutti_call_t *call)
 {
     if (!call->src.spans && !call->dst.spans)
         return true;
-    for (uint32_t i = 0; i < call->src.blocks; i++) {
-        for (uint32_t j = 0; j < call->dst.blocks; j++) {
-            if (buffers_meet(buffers_block(&call->src, i), buffers_block(&call->dst, j)))
-                return true;
-        }
+    buffers_range_t *src = calloc((size_t)call->src.blocks + call->dst.blocks, sizeof(*src));
+    if (!src)
+        return false;
+    buffers_range_t *dst = src + call->src.blocks;
+    buffers_sort(&call->src, src);
+    buffers_sort(&call->dst, dst);
+    bool meet = false;
+    for (uint32_t i = 0, j = 0; i < call->src.blocks && j < call->dst.blocks && !meet;) {
+        meet = buffers_meet(src[i], dst[j]);
+        /* Of two that do not meet, the one that ends first can meet no later one. */
+        if (src[i].end <= dst[j].end)
+            i++;
+        else
+            j++;
     }
-    return false;
+    free(src);
+    return meet;
 }
 
 /* Whether the buffers lie just as they would in place. Open MPI passes such without the flag. */

@@ -90,3 +90,31 @@ TEST(LargeTeams, FindAScattervCountThatDisagrees)
     });
     EXPECT_TRUE(mentions(job.log(9), {"rank 9 expects 4 bytes from rank 0, which sends 8"}));
 }
+
+/* Rank r's blocks alternate between its input and its output, in descending order. */
+TEST(LargeTeams, TellBlocksThatInterleaveFromOnesThatOverlap)
+{
+    Job job       = job_on(Route::SHM, 16);
+    job.may_print = true;
+    job.run([](Rank &rank) {
+        for (const bool overlaps : {false, true}) {
+            std::vector<uint32_t> counts(rank.size, 1), from(rank.size), to(rank.size);
+            std::vector<uint32_t> data(2 * size_t{rank.size}, rank.id);
+            for (unsigned peer = 0; peer < rank.size; peer++) {
+                from[peer] = 2 * (rank.size - 1 - peer);
+                to[peer]   = from[peer] + 1;
+            }
+            to[4]                = overlaps ? from[12] : to[4];
+            ucc_coll_args_t args = {0, UCC_COLL_TYPE_ALLTOALLV};
+            args.src.info_v      = {data.data(), reinterpret_cast<ucc_count_t *>(counts.data()),
+                                    reinterpret_cast<ucc_aint_t *>(from.data()), UCC_DT_UINT32,
+                                    UCC_MEMORY_TYPE_HOST};
+            args.dst.info_v      = args.src.info_v;
+            args.dst.info_v.displacements = reinterpret_cast<ucc_aint_t *>(to.data());
+            ASSERT_EQ(overlaps ? UCC_ERR_INVALID_PARAM : UCC_OK, rank.call(rank.world, args));
+            for (unsigned peer = 0; peer < rank.size && !overlaps; peer++)
+                EXPECT_EQ(peer, data[to[peer]]);
+        }
+    });
+    EXPECT_TRUE(mentions(job.log(0), {"the source and destination buffers overlap"}));
+}
