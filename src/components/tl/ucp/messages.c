@@ -21,7 +21,8 @@
 /* Lies in a message's scratch while UCX has it. */
 typedef struct __attribute__((may_alias)) ucp_transfer {
     LIST_ENTRY(ucp_transfer) entry;
-    void *request; /* NULL until the call that started it has returned. */
+    void        *request; /* NULL until the call that started it has returned. */
+    ucs_status_t status;  /* What its callback has said before that. */
 } ucp_transfer_t;
 
 typedef struct ucp_closing {
@@ -55,10 +56,14 @@ static void ucp_end(tutti_message_t *message, ucs_status_t status)
     tutti_message_end(message, ucp_outcome(message, status));
 }
 
+/* A message's end may free it, so one that ucp_track has yet to see ends there. */
 static void ucp_sent(void *request, ucs_status_t status, void *message)
 {
     (void)request;
-    ucp_end(message, status);
+    if (ucp_transfer(message)->request)
+        ucp_end(message, status);
+    else
+        ucp_transfer(message)->status = status;
 }
 
 static void ucp_fetched(void *request, ucs_status_t status, size_t bytes, void *message)
@@ -72,8 +77,9 @@ static void ucp_track(ucp_state_t *state, tutti_message_t *message, ucs_status_p
 {
     if (!UCS_PTR_IS_PTR(request)) {
         ucp_end(message, UCS_PTR_STATUS(request));
-    } else if (message->status != UCC_INPROGRESS) {
+    } else if (ucp_transfer(message)->status != UCS_INPROGRESS) {
         ucp_request_free(request);
+        ucp_end(message, ucp_transfer(message)->status);
     } else {
         ucp_transfer(message)->request = request;
         LIST_INSERT_HEAD(&state->transfers, ucp_transfer(message), entry);
@@ -155,7 +161,7 @@ void ucp_send(void *context, tutti_message_t *message)
         route_hold(context, message);
         return;
     }
-    *ucp_transfer(message) = (ucp_transfer_t){0};
+    *ucp_transfer(message) = (ucp_transfer_t){.status = UCS_INPROGRESS};
     ucp_ep_h endpoint      = message->peer->state;
     if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(context, message)))
         tutti_message_end(message, UCC_ERR_IO_ERROR);
@@ -206,7 +212,7 @@ void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
         tutti_message_end(message, status);
         return;
     }
-    *ucp_transfer(message) = (ucp_transfer_t){0};
+    *ucp_transfer(message) = (ucp_transfer_t){.status = UCS_INPROGRESS};
     ucp_track(state, message,
               ucp_am_recv_data_nbx(ucp_offering(state, offer), ucp_offered(offer), message->buffer,
                                    message->got_bytes, &param));
