@@ -3,6 +3,7 @@
 #include "core/wireup/transport.h"
 
 #include "core/coll/gpu_transfer.h"
+#include "core/coll/request.h"
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
 #include "core/config/client.h"
@@ -40,7 +41,8 @@ static void contexts_disown(void)
     LIST_FOREACH (context, &contexts, entry) {
         if (!context->forked)
             tutti_outage_disown(context);
-        context->forked = true;
+        context->forked   = true;
+        context->threaded = false; /* Its lock may be held, by a thread that the child lacks. */
         tutti_fdpass_disown(&context->fdpass);
         tutti_keepalives_disown(&context->keepalives);
     }
@@ -221,6 +223,9 @@ static ucc_context_h contexts_take(ucc_context_h wanted, ucc_lib_h lib)
 
 ucc_status_t ucc_context_destroy(ucc_context_h context)
 {
+    if (context && context == tutti_context_calling_back())
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "ucc_context_destroy: a callback cannot destroy its own context");
     if (!contexts_take(context, NULL))
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "ucc_context_destroy: the context is NULL or has been destroyed");

@@ -1,4 +1,5 @@
 /* Opens and closes the library. */
+#include "core/coll/request.h"
 #include "core/config/config.h"
 #include "core/context.h"
 
@@ -142,6 +143,9 @@ bool tutti_lib_is_open(ucc_lib_h lib)
 
 ucc_status_t ucc_finalize(ucc_lib_h lib)
 {
+    if (tutti_context_calling_back() && tutti_context_calling_back()->lib == lib)
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "ucc_finalize: a callback cannot finalize its own library");
     if (!lib_find(lib, true))
         return tutti_fail(UCC_ERR_INVALID_PARAM, "ucc_finalize: the library is not open");
     tutti_contexts_end(lib);

@@ -182,6 +182,8 @@ TUTTI_NOINLINE static void progress_yield(ucc_context_h context)
     if (sleeps && progress_sleep(context, waited, fmin(waited, PROGRESS_LONGEST_NAP)))
         context->idle_polls = 0;
     tutti_doorbell_count_waiter(context, -sleeps);
+    if (sleeps && context->doorbell.waiters) /* Our caller may never poll again. */
+        tutti_doorbell_ring_own(context);
     tutti_context_leave(context);
     if (!sleeps)
         sched_yield();
@@ -258,7 +260,6 @@ static bool progress_await(ucc_context_h context, const progress_goal_t *goal, d
         goal->request->transfer->awaited = true;
     tutti_doorbell_count_waiter(context, 1);
     if (progress_is_open(goal) && !doorbell->taken) {
-
         moved = progress_sleep(context, waited, most);
     } else if (progress_is_open(goal)) {
         tutti_doorbell_ring_own(context); /* It may not know of our call yet. */

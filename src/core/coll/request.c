@@ -216,7 +216,14 @@ void tutti_request_end(tutti_request_t *request, ucc_status_t status)
     }
 }
 
-/* A callback may call anything, finalize and progress included, so it runs outside the lock. */
+static _Thread_local ucc_context_h request_calling_back;
+
+ucc_context_h tutti_context_calling_back(void)
+{
+    return request_calling_back;
+}
+
+/* A callback may call the library, finalize and progress included, so it runs outside the lock. */
 void tutti_requests_call_back(ucc_context_h context)
 {
     for (;;) {
@@ -233,7 +240,11 @@ void tutti_requests_call_back(ucc_context_h context)
         request->state = TUTTI_REQUEST_IDLE;
         TUTTI_RELEASE(request->user.status, status);
         tutti_context_unlock(context);
+
+        ucc_context_h outer  = request_calling_back;
+        request_calling_back = context;
         callback.cb(callback.data, status);
+        request_calling_back = outer;
     }
 }
 

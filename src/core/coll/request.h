@@ -164,6 +164,7 @@ static inline const tutti_route_t *tutti_request_find_route(tutti_request_t *req
 /* Has the next progress look at it. A part needs none, since its whole is polled. */
 static inline void tutti_request_wake(tutti_request_t *request)
 {
+    request->team->context->wakes++;
     if (request->ready || request->whole)
         return;
     request->ready = true;
@@ -220,6 +221,9 @@ void tutti_request_end(tutti_request_t *request, ucc_status_t status);
 
 /* Runs the callbacks that are due. It takes the lock itself. */
 void tutti_requests_call_back(ucc_context_h context);
+
+/* The context whose callback this thread is in, or NULL. */
+ucc_context_h tutti_context_calling_back(void);
 
 /* Lets go of the lock, and runs them. */
 static inline void tutti_context_leave(ucc_context_h context)

@@ -226,6 +226,14 @@ static schedule_next_t schedule_conclude(tutti_request_t *request, ucc_status_t 
     return on_messages && !request->failure ? SCHEDULE_IDLE : SCHEDULE_POLL;
 }
 
+/* On a team that has failed, a call does not wait for its trigger: it fails too. */
+static ucc_status_t schedule_test_trigger(const tutti_request_t *request)
+{
+    const ucc_status_t status = tutti_trigger_test(&request->trigger);
+    return status == UCC_INPROGRESS && request->team->status != UCC_OK ? request->team->status
+                                                                       : status;
+}
+
 /* Takes a request as far as it goes. */
 static schedule_next_t schedule_step(tutti_request_t *request, bool posting, bool *moved)
 {
@@ -236,8 +244,8 @@ static schedule_next_t schedule_step(tutti_request_t *request, bool posting, boo
         status = status ? status : schedule_test(request, &stirred);
     else if (!schedule_is_due(request))
         return SCHEDULE_IDLE;
-    else if (TUTTI_UNLIKELY(request->trigger.armed) && !status && request->team->status == UCC_OK &&
-             (status = tutti_trigger_test(&request->trigger)) == UCC_INPROGRESS)
+    else if (TUTTI_UNLIKELY(request->trigger.armed) && !status &&
+             (status = schedule_test_trigger(request)) == UCC_INPROGRESS)
         return SCHEDULE_POLL;
     else
         status = schedule_start(request, status);
@@ -278,8 +286,10 @@ static inline void schedule_follow_post(tutti_request_t *request, ucc_team_h tea
                                         schedule_next_t next)
 {
     schedule_file(request, team, next);
-    if (next != SCHEDULE_ENDED)
+    if (next != SCHEDULE_ENDED) {
         tutti_team_wake(team);
+        team->context->wakes++;
+    }
     team->context->wanted |= team->polls;
 }
 

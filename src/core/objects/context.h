@@ -77,6 +77,7 @@ struct ucc_context {
     /* ---- Written by coll/ ---- */
     uint32_t wanted;      /* Transports that some waiting request needs polled. */
     uint64_t calls, ends; /* Started and ended so far. */
+    uint64_t wakes;       /* How often a request has got something to do. */
     TAILQ_HEAD(, ucc_team) busy;
     STAILQ_HEAD(, tutti_request) finished; /* Their callbacks are due. */
     uint32_t sends;                        /* The number of the callers' last. */

@@ -63,6 +63,7 @@ void tutti_doorbell_sleep(ucc_context_h context, struct pollfd *fds, unsigned co
     const struct timespec time     = doorbell_time(seconds);
 
     fds[count]      = (struct pollfd){.fd = doorbell->fd, .events = POLLIN};
+    doorbell->wakes = context->wakes;
     doorbell->taken = doorbell->listened = true;
     if (context->threaded)
         pthread_mutex_unlock(&context->lock);
@@ -85,12 +86,19 @@ static void doorbell_send(int fd, uint64_t id)
     sendto(fd, NULL, 0, MSG_DONTWAIT | MSG_NOSIGNAL, (struct sockaddr *)&name, length);
 }
 
+/* The liveness socket is the last resort, since a GPU's watcher connects it without our lock. */
+static int doorbell_sender(ucc_context_h context)
+{
+    return context->doorbell.fd >= 0 || doorbell_open(context) ? context->doorbell.fd
+                                                               : context->fdpass.liveness;
+}
+
 void tutti_doorbell_ring(const tutti_proc_t *proc)
 {
     tutti_segment_head_t *head = (tutti_segment_head_t *)proc->segment.base;
     if (head && __atomic_load_n(&head->asleep, __ATOMIC_RELAXED) &&
         __atomic_exchange_n(&head->asleep, false, __ATOMIC_RELAXED))
-        doorbell_send(proc->context->fdpass.liveness, proc->id);
+        doorbell_send(doorbell_sender(proc->context), proc->id);
 }
 
 void tutti_peer_wake(const tutti_peer_t *peer)

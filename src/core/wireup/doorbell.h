@@ -9,11 +9,12 @@
 
 /* One thread at a time sleeps on the descriptors. Any others sleep on `news`. */
 typedef struct tutti_doorbell {
-    int            fd;       /* A datagram socket; -1 until the first sleep. */
+    int            fd;       /* A datagram socket; -1 until its first use. */
     bool           listened; /* A thread sleeps on it, and has not been rung. */
     bool           taken;    /* That thread has yet to come back. */
     unsigned       waiters;  /* Sleeping threads that wait for a request's end. */
     uint64_t       ends;     /* The context's, when they were last woken. */
+    uint64_t       wakes;    /* The context's, when the listener fell asleep. */
     pthread_cond_t news;
 } tutti_doorbell_t;
 

@@ -14,7 +14,10 @@ static inline void tutti_context_unlock(ucc_context_h context)
 {
     if (TUTTI_LIKELY(!context->threaded))
         return;
-    if (context->doorbell.waiters && context->doorbell.ends != context->ends)
+    /* Sleepers must hear of what we have ended, and of work that we leave. */
+    const tutti_doorbell_t *doorbell = &context->doorbell;
+    if ((doorbell->waiters && doorbell->ends != context->ends) ||
+        (doorbell->listened && doorbell->wakes != context->wakes))
         tutti_doorbell_ring_own(context);
     pthread_mutex_unlock(&context->lock);
 }
