@@ -45,7 +45,7 @@ EXTRA_DIST      = .ci .clang-format .clang-tidy CHANGELOG.md LICENSE MANIFEST.in
 	python scripts setup.py test/.clang-tidy test/conftest.py test/docs test/fuzz \
 	test/mcast/guest test/mcast/test_multicast.py test/mpi test/package test/plans/plot.py \
 	test/plans/test_machines.py test/requirements.txt test/shm/test_counts.py test/tally.py \
-	test/tools test/torch
+	test/test_tally.py test/tools test/torch
 CLEANFILES      = compile_flags.txt $(link_names:%=lib/%) $(pkgconfig_DATA) $(cmake_DATA)
 
 sharedlib_PROGRAMS      = lib/libucc.so.1

@@ -1,9 +1,69 @@
-"""Adds up the suites in a directory, each a NAME.status and a NAME.xml in JUnit's format."""
+"""Adds up the suites in a directory, each a NAME.status and a NAME.xml in JUnit's format.
 
+A skipped test counts as failed, unless its reason names something that this machine does lack.
+"""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
 import sys
 from collections import Counter
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
+
+
+@cache
+def succeeds(*command: str) -> bool:
+    return bool(shutil.which(command[0])) and not (
+        subprocess.run(command, capture_output=True).returncode
+    )
+
+
+def is_root() -> bool:
+    """A container's root may lack the right to make namespaces."""
+    return os.geteuid() == 0 and succeeds("unshare", "--net", "--mount", "--uts", "true")
+
+
+def has_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists()
+
+
+def has_cuda_toolkit() -> bool:
+    return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
+
+
+def has_nccl_header() -> bool:
+    places = ("/usr/include", "/usr/local/cuda/include")
+    return has_cuda_toolkit() and any(Path(place, "nccl.h").exists() for place in places)
+
+
+def is_debian_on_x86() -> bool:
+    return platform.machine() == "x86_64" and Path("/etc/debian_version").exists()
+
+
+# A pattern in a skip's reason, and whether that reason holds here. Nothing that the scripts install
+# is among them.
+EXCUSES: dict[str, Callable[[], bool]] = {
+    "^the page says: ": lambda: True,
+    "takes? root|cannot make namespaces|no rig of namespaces": lambda: not is_root(),
+    "refuses user namespaces": lambda: not succeeds("unshare", "--user", "true"),
+    "has no IPv6": lambda: not Path("/proc/net/if_inet6").exists(),
+    "on one core": lambda: len(os.sched_getaffinity(0)) == 1,
+    "Debian's kernel for x86-64": lambda: not is_debian_on_x86(),
+    "no git checkout": lambda: not (Path(__file__).parents[1] / ".git").exists(),
+    # Unless TUTTI_PYTHON names another, the tests' PyTorch is built for the CPU.
+    "PyTorch sees no GPU": lambda: not (has_gpu() and os.environ.get("TUTTI_PYTHON")),
+    "only the driver's double can|the real one is in use": has_gpu,
+    "without CUDA|no mc/cuda|double is not built": lambda: not has_cuda_toolkit(),
+    "without libtutti_nccl|NCCL's header": lambda: not has_nccl_header(),
+    "(Open MPI|UCC|ucc=[0-9.]+) is not installed": lambda: not any(
+        map(shutil.which, ("micromamba", "mamba", "conda"))
+    ),
+}
 
 
 def tally(status: Path) -> Counter[str]:
@@ -16,8 +76,13 @@ def tally(status: Path) -> Counter[str]:
             counts["failed"] += 1
             print(f"FAILED {name}")
         elif skip is not None:
-            counts["skipped"] += 1
-            print(f"skipped {name}: {' '.join(skip.get('message', '').split())}")
+            reason = " ".join(skip.get("message", "").split())
+            if any(re.search(words, reason) and holds() for words, holds in EXCUSES.items()):
+                counts["skipped"] += 1
+                print(f"skipped {name}: {reason}")
+            else:
+                counts["failed"] += 1
+                print(f"FAILED {name}: this machine should not skip it: {reason}")
         elif case.get("status") != "notrun":  # A disabled test, which another one starts.
             counts["passed"] += 1
     code = int(status.read_text())
@@ -27,6 +92,11 @@ def tally(status: Path) -> Counter[str]:
     return counts
 
 
-total = sum(map(tally, sorted(Path(sys.argv[1]).glob("*.status"))), Counter[str]())
-print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
-sys.exit(bool(total["failed"]))
+def main(results: Path) -> int:
+    total = sum(map(tally, sorted(results.glob("*.status"))), Counter[str]())
+    print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
+    return int(bool(total["failed"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -44,7 +44,8 @@ def examples():
             label, *words = shlex.split(block[1]) or [""]
             options = dict(word.split("=", 1) for word in words)
             line = text.count("\n", 0, block.start()) + 1
-            marks = [pytest.mark.skip(reason=options["skip"])] if "skip" in options else []
+            reason = options.get("skip")
+            marks = [pytest.mark.skip(reason=f"the page says: {reason}")] if reason else []
             if label != "text":
                 name = f"{page.name}:{line}"
                 yield pytest.param(label, block[2], options.get("expect", ""), id=name, marks=marks)
