@@ -3,25 +3,30 @@ gtest_sources += \
 	test/gtest/api/algorithms_test.cc \
 	test/gtest/api/arguments_test.cc \
 	test/gtest/api/bits_test.cc \
-	test/gtest/api/large_teams_test.cc \
+	test/gtest/api/contexts_test.cc \
 	test/gtest/api/deaths_test.cc \
 	test/gtest/api/detached_test.cc \
+	test/gtest/api/disagreement_test.cc \
 	test/gtest/api/endurance_test.cc \
 	test/gtest/api/errors_test.cc \
+	test/gtest/api/exhaustion_test.cc \
 	test/gtest/api/fork_test.cc \
 	test/gtest/api/host_test.cc \
+	test/gtest/api/large_teams_test.cc \
 	test/gtest/api/lateness_test.cc \
-	test/gtest/api/outages_test.cc \
 	test/gtest/api/mappable_test.cc \
 	test/gtest/api/matching_test.cc \
+	test/gtest/api/misuse_test.cc \
+	test/gtest/api/outages_test.cc \
 	test/gtest/api/overlap_test.cc \
 	test/gtest/api/requests_test.cc \
-	test/gtest/api/transfers_test.cc \
-	test/gtest/api/waiting_test.cc \
-	test/gtest/harness/transfer.h \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \
 	test/gtest/api/teams_test.cc \
+	test/gtest/api/transfers_test.cc \
+	test/gtest/api/user_types_test.cc \
+	test/gtest/api/waiting_test.cc \
+	test/gtest/api/waking_test.cc \
 	test/gtest/harness/bits.cc \
 	test/gtest/harness/bits.h \
 	test/gtest/harness/board.h \
@@ -39,6 +44,9 @@ gtest_sources += \
 	test/gtest/harness/routes.h \
 	test/gtest/harness/sandbox.cc \
 	test/gtest/harness/sandbox.h \
+	test/gtest/harness/threads.cc \
+	test/gtest/harness/threads.h \
+	test/gtest/harness/transfer.h \
 	test/gtest/harness/values.cc \
 	test/gtest/harness/values.h \
 	test/gtest/settings_test.cc \

@@ -231,7 +231,7 @@ TEST_F(Hierarchy, StaysInStepAfterATimeoutAndAMismatchInOneCall)
         } else {
             rank.meet();
         }
-        EXPECT_LT(call.run(rank), UCC_OK);
+        EXPECT_EQ(rank.id < 2 ? UCC_ERR_TIMED_OUT : UCC_ERR_INVALID_PARAM, call.run(rank));
         if (rank.id < 2)
             rank.meet();
         for (const size_t count : {5, 400000})

@@ -146,7 +146,7 @@ TEST_P(Aborts, EndATeamsCreationOnEveryMember)
         }
         rank.meet();
         if (rank.id != 0) {
-            EXPECT_LT(rank.try_team(rank.by_map(rank.everyone()), &team), UCC_OK);
+            EXPECT_EQ(UCC_ERR_NO_RESOURCE, rank.try_team(rank.by_map(rank.everyone()), &team));
             EXPECT_TRUE(mentions(tutti_last_error(), {"a team cannot be made"}));
         }
         ASSERT_OK(rank.destroy_team(team));

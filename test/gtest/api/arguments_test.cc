@@ -1,4 +1,4 @@
-/* Bad arguments, misuse and ranks that disagree get a status and a line, and the team goes on. */
+/* Bad arguments get a status and a line, and the team goes on. */
 #include "../harness/routes.h"
 
 #include <cstring>
@@ -103,18 +103,6 @@ private:
     std::string all;
 };
 
-/* The odd rank makes its call and the others theirs. Nobody may get a wrong result. */
-ucc_status_t disagree(const Rank &rank, const Shape &usual, const Shape &other, unsigned odd)
-{
-    rank.doing("rank " + std::to_string(odd) + " calls " + other.text() + ", the rest " +
-               usual.text());
-    Collective         call(rank.id == odd ? other : usual, rank.world);
-    const ucc_status_t status = call.run(rank);
-
-    EXPECT_TRUE(call.sound(status));
-    return status;
-}
-
 } // namespace
 
 ROUTED_SUITE(Arguments, EVERY_ROUTE);
@@ -152,7 +140,7 @@ TEST_P(Arguments, ThatInitRefusesOnOneRankFailThePeersCall)
                 const ucc_status_t status = call.run(rank);
                 if (odd || rank.id == 0 ||
                     !(fault.type & (UCC_COLL_TYPE_FANIN | UCC_COLL_TYPE_REDUCE))) {
-                    EXPECT_LT(status, UCC_OK);
+                    EXPECT_EQ(odd ? fault.status : UCC_ERR_INVALID_PARAM, status);
                 }
                 go_on_after(rank, status);
                 expect_usable(rank);
@@ -179,7 +167,7 @@ TEST_P(Arguments, OfATaggedCallThatDifferOnOneRankFailThePeersCall)
             call.args.tag = tag;
             if (rank.id == 2)
                 spoils[tag](call.args);
-            EXPECT_LT(call.run(rank), UCC_OK);
+            EXPECT_EQ(UCC_ERR_INVALID_PARAM, call.run(rank));
             expect_usable(rank);
         }
     });
@@ -309,169 +297,6 @@ TEST(Argument, ARepeatedRefusalIsPrintedOnceAndCountedInTheSummary)
     });
 }
 
-TEST_P(Arguments, MisuseOfARunningRequestGetsAStatus)
-{
-    job_of(2).run([](Rank &rank) {
-        Collective call({UCC_COLL_TYPE_ALLREDUCE, 4}, rank.world);
-        if (rank.id == 0) {
-            ASSERT_OK(call.start());
-            EXPECT_LT(ucc_collective_post(call.request), UCC_OK);
-            EXPECT_TRUE(mentions(rank.said(), {"post"}));
-            EXPECT_LT(ucc_collective_finalize(call.request), UCC_OK);
-            EXPECT_TRUE(mentions(rank.said(), {"finalize"}));
-            EXPECT_LT(ucc_team_destroy(rank.world.handle), UCC_OK);
-            EXPECT_TRUE(mentions(rank.said(), {"destroy"}));
-        }
-        rank.meet();
-        if (rank.id == 1) {
-            ASSERT_OK(call.start());
-        }
-        ASSERT_OK(call.finish(rank));
-        EXPECT_TRUE(call.correct());
-    });
-}
-
-TEST_P(Arguments, DestroyingAContextEndsItsRunningRequests)
-{
-    job_of(2).run([](Rank &rank) {
-        Collective call({UCC_COLL_TYPE_ALLREDUCE, 50000}, rank.world);
-        if (rank.id == 0) {
-            ASSERT_OK(call.start());
-            rank.poll();
-            ASSERT_OK(ucc_context_destroy(std::exchange(rank.context, nullptr)));
-            EXPECT_LT(ucc_collective_test(call.request), UCC_OK);
-        }
-        rank.meet();
-        if (rank.id == 1) {
-            const ucc_status_t status = call.run(rank);
-            EXPECT_TRUE(call.sound(status));
-            EXPECT_LT(rank.call(rank.world, {0, UCC_COLL_TYPE_BARRIER}), UCC_OK);
-        }
-        rank.close();
-        EXPECT_NE("", rank.said());
-    });
-}
-
-TEST(Argument, ACallOnATeamThatIsStillBeingMadeIsRefused)
-{
-    Job(2).run([](Rank &rank) {
-        Team team;
-        if (rank.id == 0) {
-            ASSERT_OK(rank.post_team(rank.by_map(rank.everyone()), &team));
-            EXPECT_LT(rank.call(team, {0, UCC_COLL_TYPE_BARRIER}), UCC_OK);
-            EXPECT_NE("", rank.said());
-        }
-        rank.meet();
-        if (rank.id == 1) {
-            ASSERT_OK(rank.post_team(rank.by_map(rank.everyone()), &team));
-        }
-        ASSERT_OK(rank.wait_team(&team));
-        check(rank, team, {UCC_COLL_TYPE_ALLREDUCE, 4});
-    });
-}
-
-ROUTED_SUITE(Disagreement, EVERY_ROUTE);
-
-TEST_P(Disagreement, OnAnAllreduceFailsEveryRankAndShowsBothCalls)
-{
-    const Shape small = {UCC_COLL_TYPE_ALLREDUCE, 1, UCC_DT_FLOAT32};
-    const Shape large = {UCC_COLL_TYPE_ALLREDUCE, 300000, UCC_DT_FLOAT32};
-    const struct {
-        Shape                    usual, other;
-        std::vector<std::string> words;
-    } cases[] = {
-        {small, {small.type, 1, UCC_DT_BFLOAT16}, {"bfloat16", "float32"}},
-        {small, {small.type, 1, UCC_DT_INT32}, {"int32", "float32"}},
-        {small, {small.type, 1, UCC_DT_FLOAT32, UCC_OP_MAX}, {"max", "sum"}},
-        {small, {small.type, 0, UCC_DT_FLOAT32}, {}},
-        {small, {UCC_COLL_TYPE_BARRIER}, {"barrier", "allreduce"}},
-        {small, large, {"1200000"}},
-        {large, small, {"1200000"}},
-        {large, {large.type, 300001, UCC_DT_FLOAT32}, {"1200000", "1200004"}},
-        {large, {UCC_COLL_TYPE_ALLGATHER, 100000, UCC_DT_FLOAT32}, {"allgather", "allreduce"}},
-    };
-    job_of(3).run([&](Rank &rank) {
-        for (const auto &each : cases) {
-            EXPECT_LT(disagree(rank, each.usual, each.other, 0), UCC_OK);
-            expect_usable(rank);
-            rank.meet();
-            const std::vector<uint64_t> shown = rank.gather(mentions(rank.said(), each.words));
-            EXPECT_NE(0, std::count(shown.begin(), shown.end(), 1))
-                << "no rank showed " << each.other.text() << " beside " << each.usual.text();
-        }
-    });
-}
-
-TEST_P(Disagreement, OfAnyKindGivesNoWrongResultAndNoHang)
-{
-    for (const unsigned ranks : {2, 4, 9}) {
-        Job job       = job_of(ranks);
-        job.may_print = true;
-        job.run([](Rank &rank) {
-            Random random(rank.seed + rank.size);
-            for (unsigned i = 0; i < test_setting("TUTTI_TEST_ROUNDS", 48) * 4 / rank.size; i++) {
-                const size_t bytes = random_bytes(random, 300000);
-                const Shape  usual =
-                    random_shape(random, all_collectives()[random.below(16)], rank.size, bytes);
-                const Shape other = disagreeing_shape(random, usual, rank.size);
-                go_on_after(rank, disagree(rank, usual, other, random.below(rank.size)));
-                if (random.one_in(2))
-                    check(rank, rank.world, usual);
-            }
-            expect_usable(rank);
-        });
-    }
-}
-
-TEST_P(Disagreement, ByASkippedCallFailsTheRanksThatWaitForIt)
-{
-    Job job       = job_of(3);
-    job.may_print = true;
-    job.run([](Rank &rank) {
-        if (rank.id != 1) {
-            Collective skipped({UCC_COLL_TYPE_ALLREDUCE, 4}, rank.world);
-            EXPECT_LT(skipped.run(rank), UCC_OK);
-        }
-        EXPECT_LT(rank.call(rank.world, {0, UCC_COLL_TYPE_BARRIER}), UCC_OK);
-        ASSERT_OK(rank.destroy_team(rank.world));
-    });
-}
-
-TEST(Settings, ATeamUsesTheTransportsThatAllItsRanksHave)
-{
-    for (const char *only : {"ucp", "shm"})
-        Job(3).env(1, "UCC_TLS", only).run([](Rank &rank) {
-            Matrix().random(rank, rank.world, 2);
-            if (rank.id != 1)
-                Matrix().random(rank, rank.make_team({0, 2}), 1);
-        });
-}
-
-TEST(Settings, ThatCannotBeReconciledFailCreationEverywhereByName)
-{
-    const struct {
-        const char *name, *first, *second;
-    } cases[] = {{"UCC_TLS", "shm", "ucp"},
-                 {"UCC_TL_SHM_TUNE", "allreduce:0", ""},
-                 {"UCC_TL_UCP_TUNE", "allreduce:inf:@ring", "allreduce:inf:@knomial"}};
-
-    for (const auto &each : cases)
-        Job(3).env(each.name, each.first).env(2, each.name, each.second).run_bare([&](Rank &rank) {
-            EXPECT_LT(rank.try_open(), UCC_OK);
-            EXPECT_TRUE(mentions(rank.said(), {each.name}));
-            rank.meet();
-        });
-}
-
-TEST(Settings, ABadOneOnOneRankFailsContextCreationOnAll)
-{
-    Job(2).env(1, "UCC_TLS", "^shm,ucp,self,cuda,mlx5").run_bare([](Rank &rank) {
-        EXPECT_LT(rank.try_open(), UCC_OK);
-        EXPECT_NE("", rank.said());
-        rank.meet();
-    });
-}
-
 TEST_P(Arguments, OfAReduceScatterMustFitBothBuffers)
 {
     job_of(3).run([](Rank &rank) {
@@ -492,59 +317,6 @@ TEST_P(Arguments, OfAReduceScatterMustFitBothBuffers)
                            UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
         EXPECT_EQ(UCC_ERR_INVALID_PARAM, rank.call(rank.world, args));
         EXPECT_TRUE(mentions(rank.said(), {"add up to 9", "has 8"}));
-    });
-}
-
-TEST(Masks, ABitOfALaterApiIsRefusedWhereItAppears)
-{
-    Job(1).run([](Rank &rank) {
-        const uint64_t       later = UCC_BIT(20);
-        ucc_lib_config_h     lib_config;
-        ucc_context_config_h config;
-        ucc_lib_h            lib;
-        ucc_context_h        context;
-        ucc_team_h           team;
-        ucc_lib_params_t     lib_params{later};
-        ucc_lib_attr_t       lib_attr{later};
-        ucc_context_params_t context_params{later};
-        ucc_context_attr_t   context_attr{later};
-        ucc_team_params_t    team_params = rank.by_map({0}), flagged = team_params;
-        ucc_team_attr_t      team_attr{later};
-        const auto           refused = [&](ucc_status_t status, const char *where) {
-            EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, status);
-            EXPECT_TRUE(mentions(rank.said(), {where, "bit 20"}));
-        };
-        team_params.mask |= later;
-        flagged.mask |= UCC_TEAM_PARAM_FIELD_FLAGS;
-        flagged.flags = later;
-        ASSERT_OK(ucc_lib_config_read(nullptr, nullptr, &lib_config));
-        ASSERT_OK(ucc_context_config_read(rank.lib, nullptr, &config));
-
-        refused(ucc_init_version(1, 9, &lib_params, lib_config, &lib), "ucc_init");
-        refused(ucc_lib_get_attr(rank.lib, &lib_attr), "ucc_lib_get_attr");
-        refused(ucc_context_create(rank.lib, &context_params, config, &context),
-                "ucc_context_create");
-        refused(ucc_context_get_attr(rank.context, &context_attr), "ucc_context_get_attr");
-        refused(ucc_team_create_post(&rank.context, 1, &team_params, &team), "create_post: mask");
-        refused(ucc_team_create_post(&rank.context, 1, &flagged, &team), "create_post: flags");
-        refused(ucc_team_get_attr(rank.world.handle, &team_attr), "ucc_team_get_attr");
-        ucc_context_config_release(config);
-        ucc_lib_config_release(lib_config);
-    });
-}
-
-TEST(Flags, AHintOfALaterApiIsIgnoredAndContiguousBlocksNeedNoDisplacements)
-{
-    Job(2).run([](Rank &rank) {
-        int32_t         src[] = {10 * static_cast<int32_t>(rank.id), 11}, dst[3] = {};
-        uint32_t        counts[] = {1, 2};
-        ucc_coll_args_t args     = {UCC_COLL_ARGS_FIELD_FLAGS, UCC_COLL_TYPE_ALLGATHERV};
-        args.flags               = UCC_BIT(27) | UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER;
-        args.src.info            = {src, counts[rank.id], UCC_DT_INT32, UCC_MEMORY_TYPE_HOST};
-        args.dst.info_v = {dst, reinterpret_cast<ucc_count_t *>(counts), nullptr, UCC_DT_INT32,
-                           UCC_MEMORY_TYPE_HOST};
-        EXPECT_OK(rank.call(rank.world, args));
-        EXPECT_EQ((std::vector<int32_t>{0, 10, 11}), std::vector<int32_t>(dst, dst + 3));
     });
 }
 

@@ -60,7 +60,7 @@ TEST_P(Deaths, FailEverySurvivorsCallByNameAndLeaveOtherTeamsAlone)
             }
             call_until_failure(rank, each.shape, GetParam());
             expect_named(rank, job, each.victim);
-            EXPECT_LT(rank.call(rank.world, BARRIER), UCC_OK);
+            EXPECT_EQ(UCC_ERR_IO_ERROR, rank.call(rank.world, BARRIER));
 
             Matrix().random(rank, old_team, 1);
             ASSERT_OK(rank.destroy_team(rank.world));
@@ -88,7 +88,7 @@ TEST_P(Deaths, FailQueuedAndTaggedCallsToo)
         if (rank.id == 2)
             die(rank);
         for (Collective &call : calls) {
-            EXPECT_LT(call.finish(rank), UCC_OK);
+            EXPECT_EQ(UCC_ERR_IO_ERROR, call.finish(rank));
             EXPECT_TRUE(call.in_bounds());
         }
         expect_noticed_in_time(rank, GetParam());
@@ -111,7 +111,8 @@ TEST_P(Deaths, WhileATeamIsMadeFailItsCreation)
                 die(rank);
 
             const ucc_status_t status = rank.wait_team(&rank.world);
-            EXPECT_LT(status == UCC_OK && posts ? rank.call(rank.world, BARRIER) : status, UCC_OK);
+            EXPECT_EQ(UCC_ERR_IO_ERROR,
+                      status == UCC_OK && posts ? rank.call(rank.world, BARRIER) : status);
             expect_noticed_in_time(rank, GetParam());
             expect_named(rank, job, victim);
             ASSERT_OK(rank.destroy_team(rank.world));
@@ -196,7 +197,7 @@ TEST_P(Deaths, OneSurvivorMayGiveUpWhileTheOthersGoOn)
         if (rank.id == 1) {
             ASSERT_OK(ucc_context_destroy(std::exchange(rank.context, nullptr)));
         }
-        EXPECT_LT(call.finish(rank), UCC_OK);
+        EXPECT_EQ(rank.id == 1 ? UCC_ERR_INVALID_PARAM : UCC_ERR_IO_ERROR, call.finish(rank));
         expect_noticed_in_time(rank, GetParam());
     });
 }

@@ -1,6 +1,6 @@
 /* What tutti_ext.h has for bindings: detached requests and a clean exit. */
-#include "../harness/collective.h"
-#include "../harness/job.h"
+#include "../harness/routes.h"
+#include "../harness/threads.h"
 
 #include <ucc/api/tutti_ext.h>
 
@@ -29,9 +29,12 @@ void post_and_forget(ucc_coll_req_h request)
     ASSERT_OK(ucc_collective_finalize(request));
 }
 
-TEST(Detached, CallsEndAfterTheirFinalize)
+ROUTED_SUITE(Detached, Route::DEFAULT, Route::MACHINES);
+AGAIN_WITH_PROGRESS_THREAD(Detached, Route::DEFAULT, Route::MACHINES);
+
+TEST_P(Detached, CallsEndAfterTheirFinalize)
 {
-    Job(2).run([](Rank &rank) {
+    job_of(2).run([](Rank &rank) {
         std::vector<Ints> data(40, Ints(3000, 1 + rank.id));
         if (rank.id == 1)
             rank.meet(false);
@@ -46,9 +49,9 @@ TEST(Detached, CallsEndAfterTheirFinalize)
     });
 }
 
-TEST(Detached, AFailureAbortsTheTeamWhichKeepsItsLine)
+TEST_P(Detached, AFailureAbortsTheTeamWhichKeepsItsLine)
 {
-    Job job(2);
+    Job job       = job_of(2);
     job.may_print = true;
     job.run([](Rank &rank) {
         int                   word = 0;

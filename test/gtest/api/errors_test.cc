@@ -17,7 +17,8 @@ TEST(FlightRecorder, FollowsEachErrorButNotItsRepeats)
         }
         rank.meet();
         if (rank.id == 1) {
-            EXPECT_LT(Collective({UCC_COLL_TYPE_ALLREDUCE, 2}, rank.world).run(rank), UCC_OK);
+            EXPECT_EQ(UCC_ERR_INVALID_PARAM,
+                      Collective({UCC_COLL_TYPE_ALLREDUCE, 2}, rank.world).run(rank));
         }
         const std::string said = rank.said();
         EXPECT_TRUE(mentions(said, {"last calls", rank.id ? "#2 allreduce" : "#2 barrier (running)",
@@ -115,7 +116,7 @@ TEST(ErrorText, OfAFunctionIsTheCallingThreadsOwn)
         .env("UCC_LOG_LEVEL", "fatal")
         .env(1, "UCC_TLS", "^self,shm,ucp,cuda,mlx5")
         .run_bare([](Rank &rank) {
-            EXPECT_LT(rank.open_context(), UCC_OK);
+            EXPECT_EQ(UCC_ERR_NO_RESOURCE, rank.open_context());
             EXPECT_TRUE(mentions(tutti_last_error(),
                                  {rank.id ? "no transport is usable" : "could not create"}));
         });

@@ -1,10 +1,14 @@
 /* A rank forks, as a data loader does. */
 #include "../harness/faults.h"
+#include "../harness/threads.h"
+
+#include <ucc/api/tutti_ext.h>
 
 #include <sys/wait.h>
 #include <unistd.h>
 
 ROUTED_SUITE(Fork, EVERY_ROUTE);
+AGAIN_WITH_PROGRESS_THREAD(Fork, Route::DEFAULT);
 
 TEST_P(Fork, WorkersReadTheBuffersAndExitWhileTheRanksGoOn)
 {
@@ -31,6 +35,34 @@ TEST_P(Fork, WorkersReadTheBuffersAndExitWhileTheRanksGoOn)
     });
 }
 
+/* The thread that holds the context's lock does not exist in the worker. */
+TEST(ForkWithThreads, AWorkerMayFinalizeRequestsThoughAnotherThreadWasPolling)
+{
+    Job job(1);
+    job.thread_mode = UCC_THREAD_MULTIPLE;
+    job.run([](Rank &rank) {
+        ucc_coll_args_t args    = BARRIER;
+        ucc_coll_req_h  request = nullptr;
+        ASSERT_OK(ucc_collective_init_and_post(&args, &request, rank.world.handle));
+        in_threads(2, [&](unsigned thread) {
+            while (thread == 1 && !rank.word(RELEASED))
+                tutti_context_advance(rank.context);
+            for (unsigned i = 0; thread == 0 && i < 20; i++) {
+                int         status = -1;
+                const pid_t worker = fork();
+                if (worker == 0) {
+                    alarm(10);
+                    _exit(ucc_collective_finalize(request) != UCC_OK);
+                }
+                ASSERT_EQ(worker, waitpid(worker, &status, 0));
+                ASSERT_EQ(0, status);
+            }
+            rank.word(RELEASED) = 1;
+        });
+        ASSERT_OK(ucc_collective_finalize(request));
+    });
+}
+
 TEST_P(Fork, AWorkerDoesNotHideItsParentsDeath)
 {
     Job job   = job_of(2);
@@ -47,7 +79,7 @@ TEST_P(Fork, AWorkerDoesNotHideItsParentsDeath)
             }
             die(rank);
         }
-        EXPECT_LT(rank.call(rank.world, BARRIER), UCC_OK);
+        EXPECT_EQ(UCC_ERR_IO_ERROR, rank.call(rank.world, BARRIER));
         expect_noticed_in_time(rank, GetParam());
         rank.word(RELEASED) = 1;
         expect_named(rank, job, 1);

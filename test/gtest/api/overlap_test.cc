@@ -1,25 +1,47 @@
 /* Calls of one team overlap, unless they conflict over a buffer. */
 #include "../harness/routes.h"
+#include "../harness/threads.h"
+
+#include <ucc/api/tutti_ext.h>
+
+#include <unistd.h>
 
 #include <deque>
 
 ROUTED_SUITE(Overlap, EVERY_ROUTE);
+AGAIN_WITH_PROGRESS_THREAD(Overlap, Route::DEFAULT, Route::UCP);
 
-TEST_P(Overlap, SmallCallsEndWhileALargeOneIsOpen)
+ROUTED_SUITE(Overtaking, EVERY_ROUTE);
+
+/* The ranks poll in turns, so that the machine's speed has no say in which call ends first. */
+TEST_P(Overtaking, SmallCallsEndWhileALargeOneIsOpen)
 {
     job_of(4).run([](Rank &rank) {
-        Collective large({UCC_COLL_TYPE_ALLREDUCE, 16 << 20}, rank.world);
-        check(rank, rank.world, {UCC_COLL_TYPE_ALLREDUCE, 1});
+        Collective large({UCC_COLL_TYPE_ALLREDUCE, 2 << 20}, rank.world),
+            small({UCC_COLL_TYPE_ALLREDUCE, 1}, rank.world);
+        check(rank, rank.world, small.shape);
         rank.meet();
         ASSERT_OK(large.start());
-        check(rank, rank.world, {UCC_COLL_TYPE_ALLREDUCE, 1});
-        const bool overtook = ucc_collective_test(large.request) == UCC_INPROGRESS;
+        ASSERT_OK(small.start());
+        std::atomic<int64_t> &turn = rank.word(0), &ended = rank.word(1), &overtook = rank.word(2);
+        for (bool open = true; ended < 4; usleep(50)) {
+            if (turn % 4 != rank.id)
+                continue;
+            tutti_context_advance(rank.context);
+            if (open && !(open = ucc_collective_test(small.request) == UCC_INPROGRESS)) {
+                overtook += ucc_collective_test(large.request) == UCC_INPROGRESS;
+                ended++;
+            }
+            turn++;
+        }
+        EXPECT_EQ(4, overtook);
         for (unsigned i = 0; i < 40; i++) /* More than a team has slots. */
             check(rank, rank.world,
                   {i % 2 ? UCC_COLL_TYPE_BCAST : UCC_COLL_TYPE_ALLGATHER, 1 + i * i});
-        ASSERT_OK(large.finish(rank));
-        EXPECT_TRUE(large.correct());
-        EXPECT_NE(std::vector<uint64_t>(4, 0), rank.gather(overtook));
+        for (Collective *call : {&small, &large}) {
+            ASSERT_OK(call->finish(rank));
+            EXPECT_TRUE(call->correct());
+        }
     });
 }
 
@@ -28,7 +50,7 @@ TEST_P(Overlap, ACallDoesNotWaitForAnEarlierOneThatStandsStill)
 {
     job_of(3).run([](Rank &rank) {
         check(rank, rank.world, {UCC_COLL_TYPE_BCAST, 1});
-        Collective stuck({UCC_COLL_TYPE_ALLREDUCE, 4 << 20}, rank.world);
+        Collective stuck({UCC_COLL_TYPE_ALLREDUCE, 1 << 20}, rank.world);
         if (rank.id == 2)
             rank.meet();
         ASSERT_OK(stuck.start());

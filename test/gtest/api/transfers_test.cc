@@ -1,10 +1,12 @@
 /* Sends and receives. */
 #include "../harness/routes.h"
+#include "../harness/threads.h"
 #include "../harness/transfer.h"
 
 #include <deque>
 
 ROUTED_SUITE(Transfers, EVERY_ROUTE);
+AGAIN_WITH_PROGRESS_THREAD(Transfers, EVERY_ROUTE);
 
 TEST_P(Transfers, OfEverySizeFitALargerBufferAndTellTheirLength)
 {
@@ -120,14 +122,23 @@ TEST_P(Transfers, ACancelledSendEndsAndLaterOnesArrive)
             Transfer out = Transfer::send(rank, 1, 9, 4 << 20, 1);
             ASSERT_OK(tutti_request_cancel(out.request, nullptr));
             EXPECT_EQ(UCC_ERR_TIMED_OUT, out.finish());
-            rank.poll_for(0.05);
         }
         rank.meet();
-        rank.poll_for(0.05);
-        Transfer call =
-            rank.id ? Transfer::recv(rank, 0, 9, 4 << 20) : Transfer::send(rank, 1, 9, 4 << 20, 2);
-        ASSERT_OK(call.finish());
-        EXPECT_TRUE(!rank.id || call.holds(0, 4 << 20, 2));
+        if (rank.id == 0) {
+            ASSERT_OK(Transfer::send(rank, 1, 9, 4 << 20, 2).finish());
+            return;
+        }
+        /* One receive may meet the first send before the news of its end has come. */
+        Transfer first = Transfer::recv(rank, 0, 9, 4 << 20);
+        if (first.finish() == UCC_OK) {
+            EXPECT_TRUE(first.holds(0, 4 << 20, 2));
+            return;
+        }
+        EXPECT_EQ(UCC_ERR_TIMED_OUT, first.finish());
+        EXPECT_TRUE(mentions(rank.said(), {"rank 0 has given up its send"}));
+        Transfer second = Transfer::recv(rank, 0, 9, 4 << 20);
+        ASSERT_OK(second.finish());
+        EXPECT_TRUE(second.holds(0, 4 << 20, 2));
     });
 }
 

@@ -1,5 +1,6 @@
 /* The wait that sleeps, and the progress thread. */
 #include "../harness/routes.h"
+#include "../harness/threads.h"
 #include "../harness/transfer.h"
 
 #include <sched.h>
@@ -26,6 +27,7 @@ Job threaded(Job job)
 } // namespace
 
 ROUTED_SUITE(Waiting, EVERY_ROUTE);
+AGAIN_WITH_PROGRESS_THREAD(Waiting, Route::DEFAULT, Route::MACHINES);
 
 TEST_P(Waiting, EndsAtItsDeadlineAndLeavesTheRequestOpen)
 {
@@ -53,12 +55,18 @@ TEST_P(Waiting, ForALateRankSleeps)
     job_of(4).run([](Rank &rank) {
         for (const size_t count : {1, 200000}) {
             Collective call({UCC_COLL_TYPE_ALLREDUCE, count}, rank.world);
+            check(rank, rank.world, call.shape); /* Connecting takes CPU time too. */
             if (rank.id == 3)
-                usleep(600000);
+                rank.meet(false);
             ASSERT_OK(call.start());
-            const double start = cpu_seconds();
+            if (rank.id != 3) {
+                EXPECT_EQ(UCC_INPROGRESS, tutti_request_wait(call.request, 0.05));
+                const double start = cpu_seconds();
+                EXPECT_EQ(UCC_INPROGRESS, tutti_request_wait(call.request, 0.25));
+                EXPECT_LT(cpu_seconds() - start, 0.025);
+                rank.meet(false);
+            }
             ASSERT_OK(tutti_request_wait(call.request, INFINITY));
-            EXPECT_LT(cpu_seconds() - start, 0.05);
             ASSERT_OK(call.finish(rank));
             EXPECT_TRUE(call.correct());
         }
@@ -98,14 +106,16 @@ TEST(Wait, APollerSleepsWhereRanksOutnumberCores)
         Collective call({UCC_COLL_TYPE_BARRIER}, rank.world);
         rusage     before{}, after{};
         if (rank.id == 1)
-            usleep(500000);
+            rank.meet(false);
         ASSERT_OK(call.start());
         getrusage(RUSAGE_THREAD, &before);
-        while (ucc_collective_test(call.request) == UCC_INPROGRESS)
+        rank.doing("polling until it has slept ten times"); /* A yield is not counted. */
+        while (rank.id == 0 && after.ru_nvcsw <= before.ru_nvcsw + 10) {
             ucc_context_progress(rank.context);
-        getrusage(RUSAGE_THREAD, &after);
-        EXPECT_TRUE(rank.id == 1 ||
-                    after.ru_nvcsw > before.ru_nvcsw + 10); /* A yield is not counted. */
+            getrusage(RUSAGE_THREAD, &after);
+        }
+        if (rank.id == 0)
+            rank.meet(false);
         ASSERT_OK(call.finish(rank));
     });
 }
@@ -156,25 +166,5 @@ TEST_P(Waiting, ManyThreadsWaitAtOnceWithOrWithoutTheProgressThread)
                 }
             });
         }
-    });
-}
-
-TEST(Wait, AnAbortFromAnotherThreadWakesTheSleeper)
-{
-    Job job       = threaded(Job(2));
-    job.may_print = true;
-    job.run([](Rank &rank) {
-        if (rank.id == 0) {
-            Transfer in = Transfer::recv(rank, TUTTI_ANY_RANK, 0, 8);
-            in_threads(2, [&](unsigned thread) {
-                if (thread == 0) {
-                    EXPECT_EQ(UCC_ERR_IO_ERROR, in.finish());
-                    return;
-                }
-                usleep(50000);
-                EXPECT_OK(tutti_team_abort(rank.world.handle, "enough"));
-            });
-        }
-        rank.meet(false);
     });
 }

@@ -59,7 +59,7 @@ TEST(CudaExhaustion, OfPinnedMemoryFailsOneTriggeredPost)
             EXPECT_EQ(UCC_ERR_NO_MEMORY, ucc_collective_triggered_post(engine, &event));
         } else {
             ASSERT_OK(ucc_collective_triggered_post(engine, &event));
-            EXPECT_LT(rank.wait(request), UCC_OK);
+            EXPECT_EQ(UCC_ERR_INVALID_PARAM, rank.wait(request));
         }
         ASSERT_OK(ucc_collective_triggered_post(engine, &event));
         EXPECT_OK(rank.wait(request));

@@ -78,6 +78,10 @@ inline void run_on_gpu(unsigned ranks, const Job::Body &body)
     run_on_gpu(job, body);
 }
 
+inline const std::vector<buffer_kind_t> gpu_kinds = {
+    BUFFER_CUDA,          BUFFER_CUDA_MANAGED,     BUFFER_CUDA_ASYNC,           BUFFER_CUDA_VMM,
+    BUFFER_CUDA_STITCHED, BUFFER_CUDA_VMM_PRIVATE, BUFFER_CUDA_STITCHED_PRIVATE};
+
 class GpuMemory : public Allocator
 {
 public:

@@ -1,11 +1,13 @@
 /* Rewrites the library's tables of imported functions, which works under sanitizers too. */
 #include "intercept.h"
+#include "rank.h"
 #include "sandbox.h"
 
 #include <gtest/gtest.h>
 
 #include <dlfcn.h>
 #include <link.h>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -130,6 +132,11 @@ void redirect(void *handle, const char *wanted, Function target)
     }
 }
 
+template <typename Pointer> Function as_function(Pointer pointer)
+{
+    return reinterpret_cast<Function>(reinterpret_cast<void *>(pointer));
+}
+
 void take_over(void *handle)
 {
     for (size_t which = 0; which < std::size(imports); which++) {
@@ -177,6 +184,38 @@ void map_each_segment_once()
     void *library = dlopen("libucc.so.1", RTLD_NOW | RTLD_NOLOAD);
     redirect(library, "mmap", map_once);
     redirect(library, "munmap", [](long, long, long, long, long, long) { return 0L; });
+}
+
+const std::atomic<unsigned> &sleep_until_woken()
+{
+    static std::atomic<unsigned> asleep;
+    constexpr double             NAP_SECONDS = 1.1e-3;
+    static const auto            seconds     = [](const timespec *time) {
+        return static_cast<double>(time->tv_sec) + 1e-9 * static_cast<double>(time->tv_nsec);
+    };
+    const auto on_descriptors = [](pollfd *fds, nfds_t count, const timespec *time,
+                                   const sigset_t *mask) {
+        if (!time || seconds(time) < NAP_SECONDS)
+            return ppoll(fds, count, time, mask);
+        asleep++;
+        const int ready = ppoll(fds, count, nullptr, mask);
+        asleep--;
+        return ready;
+    };
+    const auto on_condition = [](pthread_cond_t *condition, pthread_mutex_t *lock, clockid_t clock,
+                                 const timespec *until) {
+        if (seconds(until) < now() + NAP_SECONDS)
+            return pthread_cond_clockwait(condition, lock, clock, until);
+        asleep++;
+        const int error = pthread_cond_wait(condition, lock);
+        asleep--;
+        return error;
+    };
+    void *library = dlopen("libucc.so.1", RTLD_NOW | RTLD_NOLOAD);
+    for (const char *name : {"ppoll", "__ppoll_chk"})
+        redirect(library, name, as_function(+on_descriptors));
+    redirect(library, "pthread_cond_clockwait", as_function(+on_condition));
+    return asleep;
 }
 
 void after_ucx_connects(const std::function<void()> &action)

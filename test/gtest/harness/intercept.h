@@ -2,6 +2,7 @@
 #ifndef TEST_HARNESS_INTERCEPT_H
 #define TEST_HARNESS_INTERCEPT_H
 
+#include <atomic>
 #include <functional>
 
 struct Intercepted {
@@ -19,6 +20,11 @@ Intercepted &intercept_library();
 /* Ranks that are threads then see each shared segment at one address, so TSan sees their accesses
  * meet, and reports any that no acquire and release puts in order. */
 void map_each_segment_once();
+
+/* Takes the timer from each of the library's sleeps that is longer than a nap of 1 ms. A lost
+ * wake-up is then a hang, on a machine of any speed. Returns the count of threads in such a sleep.
+ */
+const std::atomic<unsigned> &sleep_until_woken();
 
 /* Runs `action` after each connect() of UCX, which must have been loaded. */
 void after_ucx_connects(const std::function<void()> &action);

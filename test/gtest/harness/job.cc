@@ -2,6 +2,7 @@
 #include "job.h"
 #include "random.h"
 #include "sandbox.h"
+#include "threads.h"
 
 #include <execinfo.h>
 #include <fcntl.h>
@@ -127,7 +128,8 @@ testing::AssertionResult mentions(const std::string &text, const std::vector<std
 }
 
 Job::Job(unsigned ranks)
-    : ranks(ranks), seed(seed_of_test()), deadline(test_setting("TUTTI_TEST_DEADLINE", 60))
+    : ranks(ranks), seed(seed_of_test()), deadline(test_setting("TUTTI_TEST_DEADLINE", 60)),
+      thread_mode(with_progress_thread() ? UCC_THREAD_MULTIPLE : UCC_THREAD_SINGLE)
 {
 }
 

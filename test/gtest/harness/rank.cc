@@ -2,6 +2,9 @@
 #include "job.h"
 #include "random.h"
 #include "sandbox.h"
+#include "threads.h"
+
+#include <ucc/api/tutti_ext.h>
 
 #include <sched.h>
 #include <unistd.h>
@@ -203,7 +206,7 @@ ucc_status_t Rank::open_context(bool with_oob)
     if ((status = ucc_context_create(lib, &params, config, &context)) != UCC_OK)
         context = nullptr;
     ucc_context_config_release(std::exchange(config, nullptr));
-    return status;
+    return context && with_progress_thread() ? tutti_context_start_thread(context) : status;
 }
 
 ucc_status_t Rank::try_open(bool with_oob)
@@ -365,12 +368,14 @@ void Rank::poll_for(double seconds) const
 
 ucc_status_t Rank::wait(ucc_coll_req_h request) const
 {
+    const bool polls = !with_progress_thread();
     for (Pause pause(network); ucc_collective_test(request) == UCC_INPROGRESS;) {
-        ucc_context_progress(context);
+        polls ? static_cast<void>(ucc_context_progress(context)) : static_cast<void>(usleep(50));
         if (ucc_collective_test(request) == UCC_INPROGRESS)
             pause();
     }
-    return ucc_collective_test(request);
+    /* It returns at once. ThreadSanitizer sees its acquire, but not those of this file. */
+    return tutti_request_wait(request, 0);
 }
 
 ucc_status_t Rank::call(const Team &team, ucc_coll_args_t args) const

@@ -123,7 +123,7 @@ TEST_F(Multicast, RanksThatDisagreeFailAndTheNextCallWorks)
         Collective call(bcast(rank.id == 2 ? MIB : 2 * MIB), rank.world);
         ASSERT_OK(call.start());
         const ucc_status_t status = call.finish(rank);
-        EXPECT_TRUE(status < UCC_OK || (rank.id == 1 && call.correct()));
+        EXPECT_TRUE(status == UCC_ERR_INVALID_PARAM || (rank.id == 1 && call.correct()));
         EXPECT_TRUE(call.in_bounds());
         check(rank, rank.world, bcast(2 * MIB, 2));
     });
@@ -140,7 +140,7 @@ TEST_F(Multicast, ATimeoutNamesTheStragglerAndTheNextCallWorks)
         call.args.timeout = rank.id == 0 ? 1 : 30;
         if (rank.id == 2)
             rank.meet();
-        EXPECT_TRUE(call.start() < UCC_OK || call.finish(rank) < UCC_OK);
+        EXPECT_EQ(UCC_ERR_TIMED_OUT, call.run(rank));
         if (rank.id != 2)
             rank.meet();
         check(rank, rank.world, bcast(2 * MIB, 3));
@@ -158,7 +158,7 @@ TEST_F(Multicast, ADeadRankFailsTheRootsCall)
         if (rank.id == 2)
             rank.vanish();
         Collective call(bcast(4 * MIB), rank.world);
-        EXPECT_TRUE(call.start() < UCC_OK || call.finish(rank) < UCC_OK);
+        EXPECT_EQ(UCC_ERR_IO_ERROR, call.run(rank));
     });
 }
 
