@@ -92,15 +92,20 @@ TEST_P(Matching, AScatterNeverPassesForABcastInAnActiveSet)
     Job job       = job_of(3);
     job.may_print = true;
     job.run([](Rank &rank) {
+        std::deque<Collective> calls; /* All at once, since each may wait for the watchdog. */
         for (unsigned count = 1; count <= 600; count++) {
-            Collective call({rank.id == 2 ? UCC_COLL_TYPE_SCATTER : UCC_COLL_TYPE_BCAST, count},
-                            rank.world);
+            Collective &call = calls.emplace_back(
+                Shape{rank.id == 2 ? UCC_COLL_TYPE_SCATTER : UCC_COLL_TYPE_BCAST, count},
+                rank.world);
             call.args.mask |= UCC_COLL_ARGS_FIELD_ACTIVE_SET | UCC_COLL_ARGS_FIELD_TAG;
-            call.args.active_set      = {0, 1, 3};
-            call.args.tag             = count;
-            const ucc_status_t status = call.run(rank);
+            call.args.active_set = {0, 1, 3};
+            call.args.tag        = count;
+            ASSERT_OK(call.start());
+        }
+        for (Collective &call : calls) {
+            const ucc_status_t status = call.finish(rank);
             ASSERT_TRUE(rank.id == 2 ? status == UCC_ERR_INVALID_PARAM : call.sound(status))
-                << count;
+                << call.shape.count;
         }
         rank.meet();
     });

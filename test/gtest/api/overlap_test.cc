@@ -121,8 +121,9 @@ TEST_P(Overlap, APipelineOfRandomCallsIsRight)
 
 TEST_P(Overlap, TenThousandCallsMayBeOpen)
 {
-    job_of(3).run([](Rank &rank) {
-        for (const bool tagged : {false, true}) {
+    /* Ordered calls run 16 at a time, and a third rank would wait for a core before each 16. */
+    for (const bool tagged : {false, true})
+        job_of(tagged ? 3 : 2).run([&](Rank &rank) {
             std::vector<int64_t>        values(10000);
             std::vector<ucc_coll_req_h> requests(values.size());
             for (const unsigned i : Random(tagged ? rank.id : 0).order(values.size())) {
@@ -136,8 +137,7 @@ TEST_P(Overlap, TenThousandCallsMayBeOpen)
             for (size_t i = 0; i < values.size(); i++) {
                 ASSERT_OK(rank.wait(requests[i]));
                 ASSERT_OK(ucc_collective_finalize(requests[i]));
-                ASSERT_EQ(3 * i + 3, values[i]);
+                ASSERT_EQ(tagged ? 3 * i + 3 : 2 * i + 1, values[i]);
             }
-        }
-    });
+        });
 }

@@ -145,6 +145,7 @@ TEST_P(Transfers, ACancelledSendEndsAndLaterOnesArrive)
 TEST_P(Transfers, AReceiveThatNobodyWaitsForStaysOpenInSilence)
 {
     job_of(2).env("UCC_LATE_WARNING", "50ms").run([](Rank &rank) {
+        rank.said(); /* On a busy machine, the making of the team is late. */
         Transfer in = Transfer::recv(rank, 1 - rank.id, 0, 8);
         rank.poll_for(0.3);
         EXPECT_EQ(UCC_INPROGRESS, ucc_collective_test(in.request));
