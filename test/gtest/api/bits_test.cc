@@ -210,7 +210,7 @@ TEST_P(Bits, ACallbacksErrorFailsTheCallWhateverItsStatus)
                       rank.call(rank.world, sum_in_place(values, datatype)));
             EXPECT_EQ(rank.id == 1, bool(mentions(rank.said(), {"callback returned status " +
                                                                 std::to_string(status)})));
-            rank.meet();
+            go_on_after(rank, rank.id == 1 ? UCC_ERR_NO_MESSAGE : UCC_OK);
         }
         ucc_dt_destroy(datatype);
     });
