@@ -41,8 +41,9 @@ NCCL_DEFINE(ncclCommAbort, ncclComm_t comm)
 
 NCCL_DEFINE(ncclCommGetAsyncError, ncclComm_t comm, ncclResult_t *state)
 {
-    const ncclResult_t result =
-        state ? comm_check_handle(comm, __func__) : error_result(error_null(__func__));
+    if (!state)
+        return error_result(error_null(__func__));
+    const ncclResult_t result = comm_check_handle(comm, __func__);
     if (result == ncclSuccess)
         *state = comm_state(comm);
     return result;

@@ -254,7 +254,7 @@ def test_errors_give_the_jobs_ranks_and_the_groups_name(rank, size):
     groups = [dist.new_group([2, 3], group_desc=name) for name in ("tensor_parallel", "dätä", None)]
     if rank == 2:
         groups[0].set_timeout(SHORT)
-        late = "group \"tensor_parallel\": rank 2's bcast .*, root 3 .* waiting for rank 3 "
+        late = 'group "tensor_parallel": rank 2\'s bcast .*, root 3 .* waiting for rank 3 '
         with pytest.raises(dist.DistBackendError, match=late):
             dist.broadcast(torch.ones(1), 3, groups[0])
     meet("late", size)
