@@ -197,7 +197,10 @@ TEST_P(Deaths, OneSurvivorMayGiveUpWhileTheOthersGoOn)
         if (rank.id == 1) {
             ASSERT_OK(ucc_context_destroy(std::exchange(rank.context, nullptr)));
         }
-        EXPECT_EQ(rank.id == 1 ? UCC_ERR_INVALID_PARAM : UCC_ERR_IO_ERROR, call.finish(rank));
+        /* The others end with the status of whichever cause they see first. */
+        const ucc_status_t status = call.finish(rank);
+        const bool by_rank_1      = rank.id == 1 || mentions(rank.said(), {"failed it: Invalid"});
+        EXPECT_EQ(by_rank_1 ? UCC_ERR_INVALID_PARAM : UCC_ERR_IO_ERROR, status);
         expect_noticed_in_time(rank, GetParam());
     });
 }
