@@ -380,5 +380,8 @@ void ucp_drain(ucp_state_t *state)
         SLIST_REMOVE_HEAD(&state->closings, entry);
         free(closing);
     }
+    /* UCX aborts if a worker goes while it has a copy from a local peer queued. */
+    while (!LIST_EMPTY(&state->transfers) && tutti_now() < end && ucp_progress(state))
+        ;
     ucp_abandon(state, NULL, true);
 }
