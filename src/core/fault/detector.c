@@ -256,6 +256,22 @@ void tutti_detector_watch(ucc_team_h team, uint32_t rank)
     proc->watched = true;
 }
 
+/* A probe is a system call, so a machine's ranks share their findings: one that anybody has found
+ * alive since our last look needs none. It counts no more sightings once it has ended. */
+static bool detector_sees(tutti_proc_t *proc, bool afresh)
+{
+    tutti_segment_head_t *head = proc->segment.base;
+    const uint32_t        last = proc->sightings;
+    if (head && (proc->sightings = __atomic_load_n(&head->sightings, __ATOMIC_RELAXED)) != last &&
+        !afresh)
+        return true;
+    if (!tutti_fdpass_alive(&proc->context->fdpass, proc->id))
+        return false;
+    if (head)
+        proc->sightings = __atomic_add_fetch(&head->sightings, 1, __ATOMIC_RELAXED);
+    return true;
+}
+
 void tutti_detector_probe(ucc_context_h context, double now)
 {
     tutti_keepalive_t *keepalive;
@@ -270,8 +286,7 @@ void tutti_detector_probe(ucc_context_h context, double now)
     }
     SLIST_FOREACH (proc, &context->local, entry) {
         tutti_jam_notice(proc);
-        if (proc != context->self && !proc->ended &&
-            !tutti_fdpass_alive(&context->fdpass, proc->id))
+        if (proc != context->self && !proc->ended && !detector_sees(proc, now == 0))
             detector_note_end(proc);
     }
     if (now != 0)

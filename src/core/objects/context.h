@@ -43,6 +43,7 @@ typedef struct tutti_segment_head {
     bool jammed; /* See jam.h. */
     tutti_failed_setup_t
                  failed_setups[TUTTI_FAILED_SETUPS]; /* A copy, for peers that we cannot answer. */
+    uint32_t     sightings; /* Counts the times that it has been found alive. */
     tutti_pool_t pool;
 } tutti_segment_head_t;
 

@@ -77,8 +77,9 @@ struct tutti_proc {
     bool              greeted, met; /* We have sent it our segment; we have had its answer. */
     bool              watched;      /* It is our neighbour in a team that spans machines. */
     bool              said_goodbye, released, jammed;
-    bool              ended;    /* We have seen for ourselves that its context no longer exists. */
-    unsigned          receipts; /* For its sends, which the transport has yet to take. */
+    bool              ended;     /* We have seen for ourselves that its context no longer exists. */
+    unsigned          receipts;  /* For its sends, which the transport has yet to take. */
+    uint32_t          sightings; /* Those of its segment, at our last look. */
     tutti_fate_t      fate;
     double            lost_at;
     tutti_outage_t    outage;

@@ -1,4 +1,5 @@
 /* The paths that tl/shm takes from 16 ranks on. */
+#include "../harness/intercept.h"
 #include "../harness/routes.h"
 
 #include <deque>
@@ -117,4 +118,26 @@ TEST(LargeTeams, TellBlocksThatInterleaveFromOnesThatOverlap)
         }
     });
     EXPECT_TRUE(mentions(job.log(0), {"the source and destination buffers overlap"}));
+}
+
+/* Each rank looks for deaths ten times a second. */
+TEST(IdleProgress, ProbesARankAboutOnceForAllItsPeers)
+{
+    Job(24).run([](Rank &rank) {
+        const Intercepted &seen = intercept_library();
+        rank.meet();
+        const double        start  = now();
+        const unsigned long before = seen.calls;
+        for (unsigned i = 0; i < 100; i++) {
+            rank.poll();
+            usleep(10000);
+        }
+        const double   looks = 1 + 10 * (now() - start);
+        const uint64_t calls = seen.calls - before;
+        double         each  = 0;
+        for (const uint64_t rate : rank.gather(uint64_t(100 * double(calls) / looks)))
+            each += double(rate) / 100 / rank.size;
+        EXPECT_GT(each, 0);
+        EXPECT_LT(each, 4);
+    });
 }
