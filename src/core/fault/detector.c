@@ -260,7 +260,7 @@ void tutti_detector_watch(ucc_team_h team, uint32_t rank)
  * alive since our last look needs none. It counts no more sightings once it has ended. */
 static bool detector_sees(tutti_proc_t *proc, bool afresh)
 {
-    tutti_segment_head_t *head = proc->segment.base;
+    tutti_segment_head_t *head = (tutti_segment_head_t *)proc->segment.base;
     const uint32_t        last = proc->sightings;
     if (head && (proc->sightings = __atomic_load_n(&head->sightings, __ATOMIC_RELAXED)) != last &&
         !afresh)
