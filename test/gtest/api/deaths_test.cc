@@ -1,6 +1,7 @@
 /* Ranks die. The others never hang, and are told why. */
 #include "../harness/faults.h"
 #include "../harness/intercept.h"
+#include "../harness/transfer.h"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -92,6 +93,29 @@ TEST_P(Deaths, FailQueuedAndTaggedCallsToo)
             EXPECT_TRUE(call.in_bounds());
         }
         expect_noticed_in_time(rank, GetParam());
+    });
+}
+
+/* The survivor's socket is full, and it has yet to read the victim's last messages. So its next
+ * write meets the error, in the middle of a message. */
+TEST_P(Deaths, FailSendsThatArePartlyWritten)
+{
+    Job job       = job_of(2);
+    job.dying     = {1};
+    job.may_print = true;
+    job.run([](Rank &rank) {
+        std::deque<Transfer> sends;
+        check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALL, 100000});
+        rank.meet(false);
+        for (uint32_t tag = 0; tag < (rank.id ? 20 : 1000); tag++)
+            sends.push_back(Transfer::send(rank, 1 - rank.id, tag, 8000, tag));
+        rank.meet(false);
+        if (rank.id == 1)
+            die(rank);
+        usleep(100000);
+        for (const Transfer &send : sends)
+            send.finish();
+        EXPECT_EQ(UCC_ERR_IO_ERROR, sends.back().finish());
     });
 }
 

@@ -51,6 +51,9 @@ static const struct {
     /* If a peer dies within a blocking connect, UCX destroys the endpoint that it hands out, or
      * aborts. A silent machine would also keep us in it for minutes. */
     {UCP_TCP, "TCP_CONN_NB", "y", {"UCX_TCP_CONN_NB"}},
+    /* If a write fails in the middle of a zero-copy message, UCX ends its request twice: it aborts,
+     * or uses freed memory. This has TCP copy each segment instead. */
+    {UCP_TCP, "TCP_MAX_IOV", "0", {"UCX_TCP_MAX_IOV"}},
     /* The kernel's probes of an idle connection would close it after 28 s of an outage. */
     {UCP_TCP, "TCP_KEEPIDLE", "inf", {"UCX_TCP_KEEPIDLE"}},
     {0}};
