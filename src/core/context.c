@@ -226,7 +226,7 @@ ucc_status_t ucc_context_destroy(ucc_context_h context)
     if (context && context == tutti_context_calling_back())
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "ucc_context_destroy: a callback cannot destroy its own context");
-    if (!contexts_take(context, NULL))
+    if (!context || !contexts_take(context, NULL))
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "ucc_context_destroy: the context is NULL or has been destroyed");
     if (!context->forked)

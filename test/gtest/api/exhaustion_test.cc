@@ -136,7 +136,8 @@ TEST(ShmExhaustion, DescriptorsMayRunOutAtEachStepOfTheFirstTeam)
             ASSERT_TRUE(job.run_bare([&](Rank &rank) {
                 ASSERT_OK(rank.read_config());
                 rank.doing(std::to_string(spare) + " descriptors to spare");
-                int next = dup(0);
+                const int for_leak_check[] = {dup(0), dup(0), dup(0)};
+                int       next             = dup(0);
                 for (rlim_t left = spare; left; next++) /* The limit is on the numbers. */
                     left -= fcntl(next + 1, F_GETFD) < 0;
                 const rlimit limit = {static_cast<rlim_t>(next + 1), static_cast<rlim_t>(next + 1)};
@@ -149,6 +150,8 @@ TEST(ShmExhaustion, DescriptorsMayRunOutAtEachStepOfTheFirstTeam)
                 if (made)
                     Matrix().random(rank, rank.world, 1);
                 rank.meet();
+                for (const int fd : for_leak_check)
+                    close(fd);
             }));
             if (job.log(0).empty())
                 break;

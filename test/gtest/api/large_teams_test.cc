@@ -120,11 +120,13 @@ TEST(LargeTeams, TellBlocksThatInterleaveFromOnesThatOverlap)
     EXPECT_TRUE(mentions(job.log(0), {"the source and destination buffers overlap"}));
 }
 
-/* Each rank looks for deaths ten times a second. */
+/* Each rank that waits looks for deaths ten times a second. */
 TEST(IdleProgress, ProbesARankAboutOnceForAllItsPeers)
 {
     Job(24).run([](Rank &rank) {
         const Intercepted &seen = intercept_library();
+        Collective         barrier({UCC_COLL_TYPE_BARRIER}, rank.world);
+        ASSERT_OK(rank.id ? barrier.start() : UCC_OK);
         rank.meet();
         const double        start  = now();
         const unsigned long before = seen.calls;
@@ -139,5 +141,6 @@ TEST(IdleProgress, ProbesARankAboutOnceForAllItsPeers)
             each += double(rate) / 100 / rank.size;
         EXPECT_GT(each, 0);
         EXPECT_LT(each, 4);
+        ASSERT_OK(rank.id ? barrier.finish(rank) : barrier.run(rank));
     });
 }
