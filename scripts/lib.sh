@@ -33,7 +33,7 @@ install_build_packages() {
 install_test_packages() {
     local list=$root/test/requirements.txt
     install_build_packages
-    apt_install g++ libgtest-dev cmake iproute2 nftables ethtool python3-venv
+    apt_install g++ libgtest-dev cmake iproute2 nftables ethtool python3-venv python3-matplotlib
     cmp -s "$list" "$cache/python/requirements.txt" && return
     python3 -m venv "$cache/python"
     "$cache/python/bin/pip" -q --disable-pip-version-check install -r "$list"
