@@ -51,9 +51,6 @@ static const struct {
     /* If a peer dies within a blocking connect, UCX destroys the endpoint that it hands out, or
      * aborts. A silent machine would also keep us in it for minutes. */
     {UCP_TCP, "TCP_CONN_NB", "y", {"UCX_TCP_CONN_NB"}},
-    /* If a write fails in the middle of a zero-copy message, UCX ends its request twice: it aborts,
-     * or uses freed memory. This has TCP copy each segment instead. */
-    {UCP_TCP, "TCP_MAX_IOV", "0", {"UCX_TCP_MAX_IOV"}},
     /* The kernel's probes of an idle connection would close it after 28 s of an outage. */
     {UCP_TCP, "TCP_KEEPIDLE", "inf", {"UCX_TCP_KEEPIDLE"}},
     {0}};
@@ -102,6 +99,11 @@ static ucs_status_t ucp_open_context(const tutti_tl_params_t *tl, unsigned tweak
     const bool since_1_17 = major > 1 || minor >= 17;
     if (status == UCS_OK && since_1_17 && !getenv("UCX_RNDV_THRESH"))
         status = ucp_config_modify(config, "RNDV_THRESH", "intra:33k,inter:auto");
+    /* If a write to a socket fails in the middle of a zero-copy active message, UCX ends its
+     * request twice: it aborts, or uses freed memory. Remote reads and writes stay without a copy.
+     */
+    if (status == UCS_OK && (tweaked & UCP_TCP) && !getenv("UCX_ZCOPY_THRESH"))
+        status = ucp_config_modify(config, "ZCOPY_THRESH", "inf");
     /* A machine's uplink may be a bridge. We leave out those of containers ourselves. */
     if (status == UCS_OK && since_1_17 && !getenv("UCX_TCP_BRIDGE_ENABLE") && (tweaked & UCP_TCP))
         (void)ucp_config_modify(config, "TCP_BRIDGE_ENABLE", "y");
