@@ -9,6 +9,10 @@ libucc_sources += \
 	src/core/coll/detach.h \
 	src/core/coll/ee.c \
 	src/core/coll/ee.h \
+	src/core/coll/enqueue.c \
+	src/core/coll/enqueue.h \
+	src/core/coll/enqueued.c \
+	src/core/coll/enqueued.h \
 	src/core/coll/fast.h \
 	src/core/coll/gpu_transfer.c \
 	src/core/coll/gpu_transfer.h \

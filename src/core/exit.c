@@ -13,12 +13,18 @@ static bool exit_is_early(ucc_context_h context, bool patient)
 {
     ucc_team_h team, doomed = NULL;
     tutti_context_lock(context);
-    const bool early = !TAILQ_EMPTY(&context->busy) || context->thread.waiters;
+    bool early = !TAILQ_EMPTY(&context->busy) || context->thread.waiters;
     TAILQ_FOREACH (team, &context->busy, busy_entry) {
         const tutti_request_t *first = tutti_request_after(team, NULL);
         if (team->status == UCC_OK && first &&
             !(patient && first->trigger.ahead == TUTTI_AHEAD_ON_GPU))
             doomed = team;
+    }
+    TAILQ_FOREACH (team, &context->teams, entry) {
+        if (team->streams && team->streams->tl->stream_busy(team->streams->state)) {
+            early  = true;
+            doomed = patient ? doomed : team;
+        }
     }
     tutti_context_unlock(context);
     if (doomed)

@@ -54,7 +54,7 @@ const struct tutti_failed_setup *tutti_setup_failure(const tutti_proc_t *proc, u
 /* Whether the handle came from ucc_init and has not been finalized. */
 bool tutti_lib_is_open(ucc_lib_h lib);
 
-/* Two public functions are called from below too: tutti_team_abort() for a detached request that
- * has failed, and ucc_context_progress() while a team is made. */
+/* Two public functions are called from below too: tutti_team_abort() for a detached or enqueued
+ * call that has failed, and ucc_context_progress() while a team or such a call is set up. */
 
 #endif

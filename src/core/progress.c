@@ -1,4 +1,5 @@
 /* Progress: polling a context, sleeping while it waits, and its own thread. */
+#include "core/coll/enqueued.h"
 #include "core/coll/fast.h"
 #include "core/coll/hierarchy.h"
 #include "core/coll/transfer.h"
@@ -89,7 +90,8 @@ static TUTTI_INLINE progress_t progress_once(ucc_context_h context)
 /* Whether what a polled request waits for will wake us. A GPU or a multicast group does not. */
 static bool progress_is_woken(const tutti_request_t *request)
 {
-    if (request->failure || request->state == TUTTI_REQUEST_QUEUED)
+    if (request->failure || request->state == TUTTI_REQUEST_QUEUED ||
+        tutti_enqueued_is_launched(request))
         return false;
     return request->state != TUTTI_REQUEST_DIRECT ||
            request->route->direct[request->stage]->tl->arm;
@@ -343,6 +345,18 @@ static ucc_status_t progress_wait_for_creation(ucc_team_h team, double seconds)
     }
 }
 
+/* Nothing wakes us when a kernel ends. Peers may need our progress to map their buffers. */
+static bool progress_wait_for_enqueued(ucc_team_h team, double end)
+{
+    while (tutti_enqueued_poll(team)) {
+        if (tutti_now() >= end)
+            return false;
+        tutti_context_advance(team->context);
+        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+    }
+    return true;
+}
+
 ucc_status_t tutti_team_wait(ucc_team_h team, double seconds)
 {
     if (!team || !(seconds >= 0))
@@ -353,9 +367,11 @@ ucc_status_t tutti_team_wait(ucc_team_h team, double seconds)
             return status;
         tutti_detached_note_made(&team->detached);
     }
+    const double end = tutti_now() + seconds;
     if (team->context)
         progress_wait(&(progress_goal_t){.team = team}, seconds);
-    if (TUTTI_ACQUIRE(team->detached.open))
+    if ((team->context && !progress_wait_for_enqueued(team, end)) ||
+        TUTTI_ACQUIRE(team->detached.open))
         return UCC_INPROGRESS;
     const ucc_status_t status = TUTTI_ACQUIRE(team->detached.status);
     if (status != UCC_OK)

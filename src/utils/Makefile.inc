@@ -2,6 +2,7 @@ libucc_sources += \
 	src/utils/elements.h \
 	src/utils/files.h \
 	src/utils/fold.h \
+	src/utils/gpu_calls.h \
 	src/utils/grouping.h \
 	src/utils/hash.h \
 	src/utils/loader.h \

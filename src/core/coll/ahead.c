@@ -2,7 +2,7 @@
  * is first and its mark has come, and is then watched, timed and failed like any other. */
 #include "core/coll/ahead.h"
 
-#include "core/coll/request.h"
+#include "core/coll/enqueued.h"
 
 static const tutti_gpu_ops_t *ahead_gpu(const void *argument, const char *caller)
 {
@@ -59,7 +59,8 @@ static const tutti_team_tl_t *ahead_taker(const tutti_request_t *request)
     const bool first_tl = request->state == TUTTI_REQUEST_QUEUED ||
                           (request->state == TUTTI_REQUEST_DIRECT && request->stage == 0);
     if (!request->call.after || request->trigger.ahead == TUTTI_AHEAD_DECLINED || !first_tl ||
-        request->failure || request->fault || request->packing || !request->route->n_direct)
+        request->failure || request->fault || request->packing || !request->route->n_direct ||
+        tutti_enqueued_verdict(request->team, request->call.seq) != TUTTI_PASS)
         return NULL;
     return request->route->direct[0]->tl->coll_ahead ? request->route->direct[0] : NULL;
 }

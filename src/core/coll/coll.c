@@ -1,6 +1,7 @@
 /* The path of a call: init, post and finalize. */
 #include "core/coll/ahead.h"
 #include "core/coll/args.h"
+#include "core/coll/enqueue.h"
 #include "core/coll/fast.h"
 #include "core/coll/open_mpi.h"
 #include "core/coll/transfer.h"
@@ -148,8 +149,9 @@ static ucc_status_t coll_post(tutti_request_t *request, ucc_ee_h engine, const t
     if (tutti_request_is_transfer(request) &&
         (status = tutti_transfer_find_sequence(request, engine || after)) != UCC_OK)
         return status;
-    if (engine &&
-        (status = tutti_trigger_arm(&request->trigger, engine, &request->user)) != UCC_OK) {
+    if (engine && (status = tutti_enqueue_triggered(request, engine)) == TUTTI_PASS)
+        status = tutti_trigger_arm(&request->trigger, engine, &request->user);
+    if (status != UCC_OK) {
         coll_skip(request->team, request->tagged, request->sequence);
         return status;
     }
@@ -199,7 +201,8 @@ ucc_status_t ucc_collective_triggered_post(ucc_ee_h engine, ucc_ev_t *event)
     if (!engine || !event || event->ev_type != UCC_EVENT_COMPUTE_COMPLETE)
         return tutti_fail(UCC_ERR_INVALID_PARAM,
                           "%s: it takes an engine and a UCC_EVENT_COMPUTE_COMPLETE", __func__);
-    return coll_enter_post(event->req, engine, NULL, __func__);
+    const ucc_status_t status = tutti_enqueue_captured(event->req, engine);
+    return status == TUTTI_PASS ? coll_enter_post(event->req, engine, NULL, __func__) : status;
 }
 
 ucc_status_t tutti_collective_post_after(ucc_coll_req_h request, const tutti_mark_t *after)

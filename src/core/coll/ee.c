@@ -1,9 +1,11 @@
 /* Execution engines: a GPU stream or a CPU thread, whose own work decides when a call starts.
  *
  * A triggered call takes its place in the team's order at once. It starts when its stream gets to
- * it, or its event is set, and then runs like any other. The stream waits until it has ended. */
+ * it, or its event is set, and then runs like any other. The stream waits until it has ended.
+ * Where the GPU can drive the call, enqueue.c launches it on the stream instead. */
 #include "core/coll/ee.h"
 
+#include "core/coll/enqueue.h"
 #include "core/mem/memory.h"
 #include "core/wireup/members.h"
 #include "core/wireup/transport.h"
@@ -22,6 +24,7 @@ typedef struct ee_event {
 struct ucc_ee {
     const tutti_gpu_ops_t *gpu; /* NULL for a CPU thread. */
     tutti_gate_t          *gate;
+    void                  *stream;
     bool                   threaded;
     atomic_uint            users;      /* The caller, and each request that it triggers. */
     atomic_uint_least64_t  armed, set; /* Requests and events of a CPU thread. */
@@ -48,7 +51,8 @@ static ucc_status_t ee_open_stream(ucc_ee_h engine, const ucc_ee_params_t *param
         return tutti_fail(UCC_ERR_NOT_SUPPORTED,
                           "ucc_ee_create: no usable component serves %s streams; ucc_info says why",
                           tutti_memory_type_name(type));
-    engine->gpu = mc->gpu;
+    engine->gpu    = mc->gpu;
+    engine->stream = params->ee_context;
     return mc->gpu->gate_open(params->ee_context, &engine->gate);
 }
 
@@ -71,8 +75,16 @@ ucc_status_t ucc_ee_create(ucc_team_h team, const ucc_ee_params_t *params, ucc_e
     engine->users    = 1;
     pthread_mutex_init(&engine->lock, NULL);
     STAILQ_INIT(&engine->events);
+    if (engine->gpu)
+        tutti_enqueue_open(team, engine->stream);
     *result = engine;
     return UCC_OK;
+}
+
+bool tutti_ee_stream(ucc_ee_h engine, void **stream)
+{
+    *stream = engine->stream;
+    return engine->gpu;
 }
 
 static void ee_leave(ucc_ee_h engine)
@@ -164,16 +176,19 @@ ucc_status_t tutti_trigger_arm(tutti_trigger_t *trigger, ucc_ee_h engine, ucc_co
     if (!posted)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for an execution engine's event");
     const ucc_status_t status =
-        engine->gpu ? engine->gpu->gate_hold(engine->gate, &trigger->hold, &trigger->start)
-                    : UCC_OK;
+        trigger && engine->gpu
+            ? engine->gpu->gate_hold(engine->gate, &trigger->hold, &trigger->start)
+            : UCC_OK;
     if (status != UCC_OK) {
         free(posted);
         return status;
     }
-    trigger->armed  = true;
-    trigger->engine = engine;
-    trigger->number = atomic_fetch_add(&engine->armed, 1) + 1;
-    atomic_fetch_add(&engine->users, 1);
+    if (trigger) {
+        trigger->armed  = true;
+        trigger->engine = engine;
+        trigger->number = atomic_fetch_add(&engine->armed, 1) + 1;
+        atomic_fetch_add(&engine->users, 1);
+    }
     ee_announce(engine, posted, request);
     return UCC_OK;
 }

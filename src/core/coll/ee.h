@@ -9,7 +9,8 @@ typedef enum {
     TUTTI_AHEAD_NOT,
     TUTTI_AHEAD_OFFERED,
     TUTTI_AHEAD_DECLINED,
-    TUTTI_AHEAD_ON_GPU
+    TUTTI_AHEAD_ON_GPU,
+    TUTTI_AHEAD_ENQUEUED /* Not by coll_ahead: its own kernel has been launched. */
 } tutti_ahead_t;
 
 typedef struct tutti_trigger {
@@ -21,7 +22,11 @@ typedef struct tutti_trigger {
     tutti_ahead_t ahead;
 } tutti_trigger_t;
 
-/* Ties a request to the engine, and queues the event that says so. */
+/* Returns whether the engine is a GPU stream. */
+bool tutti_ee_stream(ucc_ee_h engine, void **stream);
+
+/* Queues the event that a request has been posted. With a `trigger`, the engine waits for its end.
+ */
 ucc_status_t tutti_trigger_arm(tutti_trigger_t *trigger, ucc_ee_h engine, ucc_coll_req_h request);
 /* UCC_OK once the request may start, UCC_INPROGRESS until then, or the error of its stream. */
 ucc_status_t tutti_trigger_test(const tutti_trigger_t *trigger);

@@ -1,6 +1,7 @@
 /* Where requests come from, and how they end. */
 #include "core/coll/request.h"
 
+#include "core/coll/enqueued.h"
 #include "core/coll/hierarchy.h"
 #include "core/coll/one_sided.h"
 #include "core/coll/trace.h"
@@ -128,6 +129,8 @@ TUTTI_COLD static void request_note_failure(ucc_team_h team, tutti_sequence_t *s
         tutti_messages_mark_stale(team->context);
     else
         team->sweep_at = MAX(team->sweep_at, seq);
+    if (!sequence && tutti_enqueued_verdict(team, seq) == UCC_OK)
+        tutti_enqueued_abort(team, "it has refused or failed a call that a peer had enqueued");
 }
 
 void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence)
@@ -140,6 +143,17 @@ void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence)
         return;
     }
     tutti_recorder_write(team->recorder, &record);
+    tutti_enqueued_note(team);
+    team_beat(team);
+}
+
+void tutti_request_note_enqueued(const tutti_request_t *request)
+{
+    ucc_team_h           team   = request->team;
+    const tutti_record_t record = {++team->seq, request->signature, team->history, UCC_OK, 0};
+    team->context->calls++;
+    tutti_recorder_write(team->recorder, &record);
+    tutti_enqueued_note(team);
     team_beat(team);
 }
 

@@ -16,6 +16,8 @@ typedef enum {
     TUTTI_REQUEST_DIRECT,    /* That TL runs it. */
     TUTTI_REQUEST_PLAN,      /* `run` does. */
     TUTTI_REQUEST_HIERARCHY, /* Its parts do, on the subteams. */
+    TUTTI_REQUEST_ENQUEUED,  /* A kernel does, or will if it turns out that a peer has enqueued it.
+                              */
     TUTTI_REQUEST_TRANSFER,  /* It is a send or a receive, and under way. */
     TUTTI_REQUEST_ENDED,     /* Its callback is due. */
     TUTTI_REQUEST_SPARE      /* Finalized. */
@@ -204,6 +206,9 @@ void tutti_request_publish(const tutti_request_t *request, ucc_status_t status);
 /* Gives the next place of the team, or of `sequence`, to a call that this rank cannot make. That
  * fails its peers' calls. */
 void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence);
+
+/* Gives the team's to a call that has been enqueued, of which the host sees no more. */
+void tutti_request_note_enqueued(const tutti_request_t *request);
 
 /* Aborts a request that has been posted, for the cause that this thread has just logged. The first
  * cause stays. */

@@ -4,6 +4,7 @@
  *          -> PLAN, if all of them pass
  *          -> HIERARCHY
  *          -> TRANSFER
+ *          -> ENQUEUED, on a team that enqueues calls. If no rank has enqueued this one, as above
  *
  * Ordered calls start in their order, so the oldest open one runs on every rank, and no two can
  * wait for each other. Progress visits only the team's `ready` list. A request that waits for
@@ -11,6 +12,7 @@
 #include "core/coll/schedule.h"
 
 #include "core/coll/ahead.h"
+#include "core/coll/enqueued.h"
 #include "core/coll/hierarchy.h"
 #include "core/coll/run.h"
 #include "core/coll/trace.h"
@@ -104,6 +106,16 @@ static inline ucc_status_t schedule_offer(tutti_request_t *request, ucc_status_t
     return tutti_run_post(request, route->choice);
 }
 
+static ucc_status_t schedule_test_enqueued(tutti_request_t *request, bool *moved)
+{
+    const ucc_status_t status = tutti_enqueued_test(request, moved);
+    if (status != TUTTI_PASS)
+        return status;
+    *moved         = true;
+    request->state = TUTTI_REQUEST_DEFERRED;
+    return schedule_offer(request, UCC_OK);
+}
+
 /* `status` is that of its trigger, or its failure so far. */
 static inline ucc_status_t schedule_start(tutti_request_t *request, ucc_status_t status)
 {
@@ -121,7 +133,9 @@ static inline ucc_status_t schedule_start(tutti_request_t *request, ucc_status_t
     if (TUTTI_UNLIKELY(request->packing) && status == UCC_OK)
         status = tutti_packing_pack(request->packing, &request->call);
     if (TUTTI_UNLIKELY(status != UCC_OK)) {
-        if (request->trigger.ahead) { /* Its TL has it already. */
+        if (tutti_enqueued_is_launched(request)) {
+            request->state = TUTTI_REQUEST_ENQUEUED;
+        } else if (request->trigger.ahead) { /* Its TL has it already. */
             request->state = TUTTI_REQUEST_DIRECT;
             schedule_tl(request)->running++;
         }
@@ -129,6 +143,10 @@ static inline ucc_status_t schedule_start(tutti_request_t *request, ucc_status_t
     }
     if (TUTTI_UNLIKELY(team->hierarchy) && tutti_hierarchy_takes(request))
         return tutti_hierarchy_post(request);
+    if (TUTTI_UNLIKELY(team->streams) && !request->tagged) {
+        request->state = TUTTI_REQUEST_ENQUEUED;
+        return schedule_test_enqueued(request, &(bool){false});
+    }
     return schedule_offer(request, UCC_OK);
 }
 
@@ -137,6 +155,7 @@ static inline void schedule_settle(tutti_request_t *request)
 {
     ucc_team_h team = request->team;
     if (team->head != request || request->state == TUTTI_REQUEST_DEFERRED ||
+        (request->state == TUTTI_REQUEST_ENQUEUED && !tutti_enqueued_is_launched(request)) ||
         (request->state == TUTTI_REQUEST_DIRECT && request->stage + 1 < request->route->n_direct))
         return;
     if ((team->head = TAILQ_NEXT(request, entry)))
@@ -155,6 +174,8 @@ static inline ucc_status_t schedule_test(tutti_request_t *request, bool *moved)
         return tutti_hierarchy_test(request, moved);
     case TUTTI_REQUEST_TRANSFER:
         return tutti_transfer_test(request);
+    case TUTTI_REQUEST_ENQUEUED:
+        return schedule_test_enqueued(request, moved);
     case TUTTI_REQUEST_DIRECT:
         verdict = tutti_schedule_poll_direct(request, moved);
         *moved |= verdict == TUTTI_PASS;
@@ -179,6 +200,8 @@ static ucc_status_t schedule_abort(tutti_request_t *request, bool force)
         status = tutti_run_abort(request, force);
     else if (request->state == TUTTI_REQUEST_HIERARCHY)
         status = tutti_hierarchy_abort(request, force);
+    else if (request->state == TUTTI_REQUEST_ENQUEUED)
+        status = tutti_enqueued_cancel(request);
     else if (tl && tl->tl->coll_abort)
         status = tl->tl->coll_abort(tl->state, &request->call);
     return status == UCC_INPROGRESS && !force ? UCC_INPROGRESS : request->failure;
@@ -348,6 +371,7 @@ void tutti_schedule_post(tutti_request_t *request)
         TAILQ_INSERT_TAIL(&team->ordered, request, entry);
         if (!team->head)
             team->head = request;
+        tutti_enqueued_note(team);
     }
     request->call.check = request->check ^ request->history;
     schedule_follow_post(request, team, schedule_step(request, true, &moved));

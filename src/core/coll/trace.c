@@ -149,6 +149,10 @@ void tutti_trace_call(const tutti_request_t *request, ucc_status_t status)
         request->choice.algorithm ? tutti_algorithm_name(request->choice.algorithm) : "direct";
     char text[TUTTI_CALL_TEXT];
 
+    if (request->state == TUTTI_REQUEST_ENQUEUED) {
+        transport = team->streams->transport;
+        algorithm = "enqueued";
+    }
     if (status != UCC_OK)
         context->trace->failed += !request->whole;
     else if (transport && request->state != TUTTI_REQUEST_HIERARCHY)

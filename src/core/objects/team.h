@@ -61,12 +61,13 @@ struct ucc_team {
     unsigned running; /* Those that have started and not ended. */
     uint32_t polls;   /* The transports that open calls wait for. */
     TAILQ_HEAD(tutti_requests, tutti_request) ordered, tagged, ready;
-    struct tutti_request *head;           /* The first that has yet to find who serves it. */
-    uint64_t              pass;           /* Counts the walks through `ready`. */
-    uint32_t              posts_in_a_row; /* Of tagged calls, with no progress between them. */
-    struct tutti_request *spare;          /* A stack. */
-    unsigned              requests;       /* That the caller has not finalized. */
-    tutti_recorder_t     *recorder;
+    struct tutti_request  *head;           /* The first that has yet to find who serves it. */
+    uint64_t               pass;           /* Counts the walks through `ready`. */
+    uint32_t               posts_in_a_row; /* Of tagged calls, with no progress between them. */
+    struct tutti_request  *spare;          /* A stack. */
+    unsigned               requests;       /* That the caller has not finalized. */
+    tutti_recorder_t      *recorder;
+    const tutti_team_tl_t *streams; /* The TL that enqueues calls, once a caller has asked it to. */
     const tutti_route_t
         *routes[TUTTI_COLL_TYPE_COUNT]; /* Each leads to a run that ends at SIZE_MAX. */
     struct tutti_hierarchy *hierarchy;  /* NULL where every call goes flat. */

@@ -1,4 +1,5 @@
 /* The caller's abort: ends a team's calls, or its creation, before it returns. */
+#include "core/coll/enqueued.h"
 #include "core/coll/schedule.h"
 #include "core/fault/watchdog.h"
 #include "core/team/setup.h"
@@ -77,6 +78,7 @@ ucc_status_t tutti_team_abort(ucc_team_h team, const char *reason)
     if (!reason)
         reason = "no reason given";
 
+    tutti_enqueued_abort(team, reason);
     tutti_context_lock(context);
     if (team->status == UCC_INPROGRESS) /* Members hear of a failure only once it has begun. */
         tutti_setup_advance(team);

@@ -172,6 +172,38 @@ ucc_status_t tutti_team_wait(ucc_team_h team, double seconds);
  * takes a context with a progress thread. */
 ucc_status_t tutti_context_close_at_exit(ucc_context_h context);
 
+/* ---- Version 4: calls that the GPU drives, and that CUDA graphs can hold ---- */
+
+typedef enum tutti_advice {
+    TUTTI_ADVICE_POST,    /* A post after a mark is better. */
+    TUTTI_ADVICE_IN_LINE, /* Enqueue it, but have no other stream wait for it with an event. */
+    TUTTI_ADVICE_ENQUEUE  /* Always the answer under capture. */
+} tutti_advice_t;
+
+/* Finds out whether a request can be enqueued on a stream, and whether it should. The first time,
+ * that starts to set the team up in the stream's CUDA context. It never waits.
+ *
+ *   UCC_OK                 It can.
+ *   UCC_INPROGRESS         Not yet. Ask again, or post it.
+ *   UCC_ERR_NOT_SUPPORTED  It has to be posted. Nothing is printed, and tutti_last_error says why.
+ */
+ucc_status_t tutti_request_prepare(ucc_coll_req_h request, void *stream, tutti_advice_t *advice);
+
+/* Puts requests of one team on a stream, which may be capturing, and returns. It waits only until
+ * they are prepared. Collectives run in their order, and then all sends and receives at once.
+ *
+ * Outside graphs, a rank may post a collective that its peers enqueue. A send and its receive are
+ * both enqueued, or neither. Such a receive names its sender, and has the size and the tag of that
+ * rank's next enqueued send.
+ *
+ * The requests stay as they were, and may be finalized or enqueued again. If a call or a replay
+ * fails, its stream goes on, all later ones of the team fail too, and tutti_team_wait says why.
+ * That also waits for those that are in no graph. */
+ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *requests, size_t count, void *stream);
+
+/* Whether a stream is being captured into a CUDA graph. */
+ucc_status_t tutti_stream_captures(void *stream, int *captures);
+
 #pragma GCC visibility pop
 END_C_DECLS
 

@@ -106,6 +106,66 @@ typedef struct tutti_queue tutti_queue_t;
 typedef struct tutti_gate tutti_gate_t;
 typedef struct tutti_hold tutti_hold_t;
 
+/* Launches one team's kernels on the caller's streams, one after the other. It has a zeroed region
+ * of GPU memory, which peers map. */
+typedef struct tutti_launcher tutti_launcher_t;
+
+/* Where a launcher runs, for its peers. */
+typedef struct tutti_gpu_place {
+    uint64_t device, process, context;
+    uint32_t multiprocessors;
+    bool     shares_gpu; /* Other processes' kernels can run beside its own: it is under MPS. */
+} tutti_gpu_place_t;
+
+/* An allocation that has TUTTI_SHARE_HANDLE, on its way to a peer. */
+typedef struct tutti_gpu_handle {
+    uint64_t base, bytes[8];
+} tutti_gpu_handle_t;
+
+typedef struct tutti_launcher_attr {
+    tutti_gpu_place_t  place;
+    tutti_gpu_handle_t region;
+    uint64_t           ended;  /* Where kernels find the word that it was opened with. */
+    void              *stream; /* One of its own. */
+} tutti_launcher_attr_t;
+
+typedef enum { TUTTI_KERNEL_COLLECTIVE, TUTTI_KERNEL_TRANSFERS, TUTTI_KERNELS } tutti_kernel_t;
+
+typedef struct tutti_launcher_ops {
+    /* In the stream's context. Kernels write their tickets to `ended`, and reach the whole
+     * page of shared memory that it lies in. */
+    ucc_status_t (*open)(void *stream, uint64_t *ended, tutti_launcher_t **launcher,
+                         tutti_launcher_attr_t *attr);
+    void (*close)(tutti_launcher_t *launcher); /* It waits for the process's streams. */
+    bool (*reaches)(const tutti_launcher_t *launcher, const tutti_mem_attr_t *attr);
+
+    /* A failure of the next two is logged at the info level only. */
+    ucc_status_t (*share)(tutti_launcher_t *launcher, void *base, tutti_gpu_handle_t *handle);
+    ucc_status_t (*map)(tutti_launcher_t *launcher, const tutti_gpu_place_t *owner,
+                        const tutti_gpu_handle_t *handle, uint64_t *address);
+    /* It may wait for the process's streams. `close` unmaps what is left. */
+    void (*unmap)(tutti_launcher_t *launcher, uint64_t address);
+
+    /* A launcher answers tutti_unusable() for a stream of another context than its own. */
+    ucc_status_t (*captures)(tutti_launcher_t *launcher, void *stream, bool *captures);
+    /* If there is a `gate` in the page, the stream first waits until that is not 0. */
+    ucc_status_t (*launch)(tutti_launcher_t *launcher, void *stream, const uint64_t *gate,
+                           tutti_kernel_t kernel, unsigned blocks, void *parameter);
+    ucc_status_t (*mark)(tutti_launcher_t *launcher, void *stream, tutti_mark_t *mark);
+    /* UCC_INPROGRESS while a launch outside any graph has yet to end, and an error if a kernel of
+     * the context has failed. Any thread may ask. */
+    ucc_status_t (*test)(tutti_launcher_t *launcher);
+
+    /* Replaces `*address`, which kernels do not reach, with that of a copy in the stream's order.
+     */
+    ucc_status_t (*stage)(tutti_launcher_t *launcher, void *stream, uint64_t *address, size_t bytes,
+                          bool on_host, bool is_output);
+    /* Ends all such copies, and writes outputs back. */
+    ucc_status_t (*unstage)(tutti_launcher_t *launcher, void *stream);
+    /* A plain copy on a stream, for a team of one. */
+    ucc_status_t (*copy)(void *stream, void *dst, const void *src, size_t bytes);
+} tutti_launcher_ops_t;
+
 typedef struct tutti_gpu_ops {
     /* Opens a queue in the context of `attr`. `done` lies in a page of shared memory. `*device`
      * is equal in all processes that use the same GPU. */
@@ -152,6 +212,8 @@ typedef struct tutti_gpu_ops {
     void (*queue_mark)(tutti_queue_t *queue, tutti_mark_t *mark);
     /* The jobs up to the next flush do nothing if the flag is set when the queue gets here. */
     void (*queue_guard)(tutti_queue_t *queue, const bool *flag);
+
+    const tutti_launcher_ops_t *launcher;
 } tutti_gpu_ops_t;
 
 /* How a network card can reach a component's memory. */

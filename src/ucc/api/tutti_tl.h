@@ -241,6 +241,36 @@ typedef enum {
 /* From coll_post: it has to wait for an earlier call, and is offered again. */
 #define TUTTI_DEFER UCC_OPERATION_INITIALIZED
 
+/* A collective, send or receive that goes on a GPU stream. */
+typedef struct tutti_stream_call {
+    const tutti_call_t *call;         /* Of a send it has only `src`, and of a receive `dst`. */
+    uint64_t            signature[2]; /* Equal on ranks that agree. The core puts it into words. */
+    double              timeout;
+    bool                is_transfer;
+    uint32_t            peer, tag; /* Of a send or a receive. */
+    /* If `end` is set, a collective gets marks around it. Unless `start` is set too, it joins a
+     * call that a peer has enqueued, on a stream of the TL's own. */
+    tutti_mark_t *start, *end;
+    double        late_after; /* A longer wait earns a warning. */
+} tutti_stream_call_t;
+
+typedef enum {
+    TUTTI_STREAM_MISMATCH,  /* `ours` and `theirs` are signatures. */
+    TUTTI_STREAM_COUNTS,    /* They are a tag and the bytes that were expected, and were sent. */
+    TUTTI_STREAM_TIMED_OUT, /* `ours[0]` has the nanoseconds. */
+    TUTTI_STREAM_OVERLAP,   /* Two calls of the team ran at once. */
+    TUTTI_STREAM_DIED,
+    TUTTI_STREAM_LEFT,
+    TUTTI_STREAM_ABORTED
+} tutti_stream_fault_kind_t;
+
+/* Why a team's enqueued calls have stopped: what `rank` has found out about `peer`. */
+typedef struct tutti_stream_fault {
+    tutti_stream_fault_kind_t kind;
+    uint32_t                  rank, peer;
+    uint64_t                  ours[2], theirs[2];
+} tutti_stream_fault_t;
+
 typedef struct tutti_tl {
     tutti_plugin_head_t head;
     tutti_reach_t       reach;
@@ -328,6 +358,22 @@ typedef struct tutti_tl {
      * by `*fd`, which is preset to -1, by tutti_peer_wake, or by a member's direct call that moves
      * or ends. After any other answer, or without this entry, it only naps. */
     ucc_status_t (*arm)(void *context, int *fd);
+
+    /* A TL whose kernels meet by themselves fills the rest. The first two are as
+     * tutti_request_prepare and tutti_requests_enqueue, for calls that have been prepared. */
+    ucc_status_t (*stream_prepare)(void *team, const tutti_stream_call_t *call, void *stream,
+                                   tutti_advice_t *advice);
+    ucc_status_t (*stream_enqueue)(void *team, const tutti_stream_call_t *calls, size_t count,
+                                   void *stream, bool *captures);
+    /* From the first prepare on: this rank has made its ordered calls up to `seq`, in any way. */
+    void (*stream_note)(void *team, uint64_t seq);
+    /* UCC_OK if some rank has enqueued that call, TUTTI_PASS if none will, or UCC_INPROGRESS. */
+    ucc_status_t (*stream_verdict)(void *team, uint64_t seq);
+    /* Any thread may call the next three at any time. Whether calls outside graphs have to end: */
+    bool (*stream_busy)(void *team);
+    /* Why some call has failed, or with `foreseen` why the next would. Else NULL. */
+    const tutti_stream_fault_t *(*stream_fault)(void *team, bool foreseen, const char **reason);
+    void (*stream_abort)(void *team, const char *reason);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

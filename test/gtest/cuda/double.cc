@@ -3,10 +3,11 @@
  * Device addresses fault when the CPU touches them. Their bytes lie in a shadow range, in memfds,
  * which other processes map. A thread runs the streams. As on a real GPU, freeing memory, closing a
  * handle and loading a kernel wait for every stream, and the last keeps other threads from starting
- * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs. */
+ * kernels and copies meanwhile. CUDA_DOUBLE_GPUS sets the number of GPUs, and CUDA_DOUBLE_MPS=1
+ * says that processes run side by side. The kernels of enqueued calls run their real protocol. */
 #include "double.h"
 
-#include "emulate.h"
+#include "host_machine.h"
 
 #include <cuda.h>
 #include <fcntl.h>
@@ -15,12 +16,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
 #include <deque>
 #include <functional>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
@@ -31,11 +34,25 @@ struct CUctx_st {
     int device;
 };
 
+/* A replay repeats its calls on the streams that they were captured on, but for the first. */
+struct CUgraph_st {
+    uint64_t id;
+    CUstream origin;
+
+    std::vector<std::pair<CUstream, std::function<void(CUstream)>>> calls{};
+    std::map<CUevent, std::shared_ptr<bool>>                        reached{};
+};
+
 struct CUstream_st {
     CUcontext context;
-    bool      capturing = false;
+    CUgraph   capturing = nullptr;
     /* A step that answers false is tried again. */
     std::deque<std::function<bool()>> steps{};
+};
+
+struct CUevent_st {
+    std::shared_ptr<bool> reached = std::make_shared<bool>(true);
+    CUgraph               capture = nullptr;
 };
 
 namespace
@@ -83,6 +100,8 @@ struct Driver {
     std::map<CUdeviceptr, Allocation>              allocations;
     std::map<CUmemGenericAllocationHandle, Memory> handles;
     std::list<CUstream_st>                         streams;
+    std::list<CUgraph_st>                          graphs;
+    std::list<CUevent_st>                          events;
     std::set<std::string>                          kernels;
     std::map<std::string, unsigned>                calls, fail_at;
 };
@@ -322,16 +341,29 @@ void stop_streams()
 
 CUstream resolve(CUstream stream)
 {
-    return stream ? stream : &driver.streams.front();
+    const int device = context_stack.empty() ? 0 : context_stack.back()->device;
+    return stream ? stream : &*std::next(driver.streams.begin(), device);
 }
 
 CUresult enqueue(CUstream stream, std::function<bool()> step)
 {
-    if (resolve(stream)->capturing)
-        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    resolve(stream)->steps.push_back(std::move(step));
+    if (CUgraph graph = resolve(stream)->capturing)
+        graph->calls.emplace_back(stream, [step](CUstream on) { enqueue(on, step); });
+    else
+        resolve(stream)->steps.push_back(std::move(step));
     driver.changed.notify_all();
     return CUDA_SUCCESS;
+}
+
+CUresult record(CUstream stream, std::shared_ptr<bool> &reached)
+{
+    reached = std::make_shared<bool>(false);
+    return enqueue(stream, [reached] { return *reached = true; });
+}
+
+CUresult await(CUstream stream, const std::shared_ptr<bool> &reached)
+{
+    return enqueue(stream, [reached] { return *reached; });
 }
 
 void drain(std::unique_lock<std::recursive_mutex> &guard)
@@ -361,7 +393,7 @@ CUresult copy(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstream stream)
         return CUDA_ERROR_INVALID_VALUE;
     const auto step = [=] { return memmove(shadow(dst), shadow(src), bytes) != nullptr; };
     /* A copy of pageable memory may end before the call does, which saves a change of thread. */
-    if (resolve(stream)->steps.empty() && (!find(dst) || !find(src)))
+    if (resolve(stream)->steps.empty() && !resolve(stream)->capturing && (!find(dst) || !find(src)))
         return valid_if(step());
     return enqueue(stream, step);
 }
@@ -380,6 +412,51 @@ bool run_kernel(const char *name, cuda_work_t work, unsigned jobs)
     }
     work.counter = address_of(shadow(work.counter));
     return cuda_work_emulate(name, &work, jobs);
+}
+
+/* A block of an enqueued call is one thread, which runs without the driver's lock. */
+struct Blocks {
+    static constexpr unsigned THREADS = 1, POLLS = 8;
+
+    static unsigned thread() { return 0; }
+    static unsigned channel() { return own_channel; }
+    static unsigned channels() { return all_channels; }
+    static void     barrier() {}
+    static bool     any(bool ours) { return ours; }
+    static void     pause() { usleep(200); }
+    static void     step() {}
+    static void     fence(bool) { fences++; }
+    static uint64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+    static char    *reach(uint64_t address, size_t, bool) { return shadow(address); }
+
+    static inline thread_local unsigned own_channel, all_channels;
+    static inline std::atomic<unsigned> fences;
+};
+
+template <class Parameter>
+CUresult launch_blocks(CUstream stream, unsigned count, const void *parameter,
+                       void (*kernel)(const Parameter &, protocol::Shared &))
+{
+    using Running = std::pair<std::atomic<unsigned>, std::vector<std::thread>>;
+    return enqueue(stream, [count, kernel, copy = *static_cast<const Parameter *>(parameter),
+                            running = std::shared_ptr<Running>()]() mutable {
+        if (!running && !driver.stalled) {
+            running = std::make_shared<Running>();
+            for (unsigned channel = 0; channel < count; channel++)
+                running->second.emplace_back([&, channel, ended = &running->first] {
+                    const auto shared    = std::make_unique<protocol::Shared>();
+                    Blocks::own_channel  = channel;
+                    Blocks::all_channels = count;
+                    kernel(copy, *shared);
+                    ++*ended;
+                });
+        }
+        if (!running || running->first < count)
+            return false;
+        for (std::thread &block : running->second)
+            block.join();
+        return true;
+    });
 }
 
 } // namespace
@@ -429,7 +506,8 @@ CUresult cuInit(unsigned)
         return CUDA_ERROR_NO_DEVICE;
     driver.arena = round_up(address_of(mmap(nullptr, 2 * ARENA + UNIT, PROT_NONE,
                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)));
-    driver.streams.push_back({nullptr});
+    for (CUctx_st &context : driver.contexts) /* Each has a default stream. */
+        driver.streams.push_back({&context});
     driver.runner = std::thread(run_streams);
     atexit(stop_streams);
     return CUDA_SUCCESS;
@@ -471,11 +549,20 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
     return CUDA_SUCCESS;
 }
 
-/* The library asks only whether a feature is there. */
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute, CUdevice)
+/* It has every other feature that the library asks about. */
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice)
 {
     ENTER(cuDeviceGetAttribute, INIT);
-    *value = 1;
+    const char *mps = getenv("CUDA_DOUBLE_MPS");
+    *value          = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 4
+                      : attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED        ? mps && *mps == '1'
+                                                                            : 1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext, unsigned)
+{
+    ENTER(cuCtxEnablePeerAccess, CONTEXT);
     return CUDA_SUCCESS;
 }
 
@@ -596,6 +683,13 @@ CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned)
     ENTER(cuMemHostAlloc, CONTEXT);
     *address = pointer(add_host(Kind::pinned, nullptr, bytes));
     return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *address)
+{
+    ENTER(cuMemFreeHost, INIT);
+    drain(guard);
+    return remove(address_of(address), {Kind::pinned});
 }
 
 CUresult cuMemHostRegister(void *address, size_t bytes, unsigned)
@@ -825,14 +919,116 @@ CUresult cuStreamSynchronize(CUstream stream)
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode)
 {
-    stream->capturing = true;
+    ENTER(cuStreamBeginCapture, INIT);
+    stream->capturing = &driver.graphs.emplace_back(CUgraph_st{++driver.ids, stream});
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *)
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph)
 {
-    stream->capturing = false;
+    ENTER(cuStreamEndCapture, INIT);
+    *graph = stream->capturing;
+    for (CUstream_st &other : driver.streams)
+        if (other.capturing == *graph)
+            other.capturing = nullptr;
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                CUgraph *, const CUgraphNode **,
+#if CUDA_VERSION >= 13000
+                                const CUgraphEdgeData **,
+#endif
+                                size_t *)
+{
+    ENTER(cuStreamGetCaptureInfo, INIT);
+    *id = resolve(stream)->capturing ? resolve(stream)->capturing->id : 0;
+    return cuStreamIsCapturing(stream, status);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *ready, CUgraph graph, unsigned long long)
+{
+    *ready = reinterpret_cast<CUgraphExec>(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream)
+{
+    ENTER(cuGraphLaunch, INIT);
+    const auto *graph = reinterpret_cast<CUgraph>(ready);
+    for (const auto &[its, call] : graph->calls)
+        call(its == graph->origin ? stream : its);
+    return CUDA_SUCCESS;
+}
+
+/* A graph stays in the driver's list. */
+CUresult cuGraphExecDestroy(CUgraphExec)
+{
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph)
+{
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned)
+{
+    ENTER(cuEventCreate, CONTEXT);
+    *event = &driver.events.emplace_back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event)
+{
+    ENTER(cuEventDestroy, INIT);
+    driver.events.remove_if([&](const CUevent_st &other) { return &other == event; });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    ENTER(cuEventRecord, INIT);
+    CUgraph graph = event->capture = resolve(stream)->capturing;
+    if (!graph)
+        return record(stream, event->reached);
+    graph->calls.emplace_back(stream, [=](CUstream on) { record(on, graph->reached[event]); });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long *id)
+{
+    ENTER(cuStreamGetId, INIT);
+    *id = address_of(resolve(stream));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize()
+{
+    ENTER(cuCtxSynchronize, CONTEXT);
+    drain(guard);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned)
+{
+    ENTER(cuStreamWaitEvent, INIT);
+    CUgraph graph = event->capture;
+    if (!graph)
+        return resolve(stream)->capturing ? CUDA_ERROR_STREAM_CAPTURE_ISOLATION
+                                          : await(stream, event->reached);
+    resolve(stream)->capturing = graph;
+    graph->calls.emplace_back(stream, [=](CUstream on) { await(on, graph->reached[event]); });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument)
+{
+    ENTER(cuLaunchHostFunc, CONTEXT);
+    return enqueue(stream, [=] {
+        function(argument);
+        return true;
+    });
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
@@ -902,14 +1098,22 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name)
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned jobs, unsigned, unsigned, unsigned,
-                        unsigned, unsigned, CUstream stream, void **parameters, void **)
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned jobs, unsigned, unsigned,
+                        unsigned, unsigned, unsigned, CUstream stream, void **parameters, void **)
 {
     ENTER(cuLaunchKernel, CONTEXT);
     await_loaders(guard);
     const char *name = reinterpret_cast<const char *>(function);
     if (strncmp(name, "tutti_", strlen("tutti_")) != 0)
         return CUDA_SUCCESS;
+    if (strcmp(name, "tutti_collective") == 0)
+        return launch_blocks<gpu_call_t>(stream, blocks, parameters[0],
+                                         protocol::run_collective<HostMachine<Blocks>>);
+    if (strcmp(name, "tutti_transfers") == 0)
+        return launch_blocks<gpu_transfers_t>(
+            stream, blocks, parameters[0], [](const auto &all, auto &shared) {
+                protocol::Transfers<HostMachine<Blocks>>(all, shared).run();
+            });
     const cuda_work_t work = *static_cast<const cuda_work_t *>(parameters[0]);
     return enqueue(stream, [=] { return !driver.stalled && run_kernel(name, work, jobs); });
 }

@@ -1,5 +1,7 @@
 /* Calls that an execution engine triggers on a stream. */
-#include "gpu_job.h"
+#include "graph.h"
+
+#include <ucc/api/tutti_ext.h>
 
 #include <csignal>
 #include <deque>
@@ -108,27 +110,73 @@ TEST(CudaTriggered, WaitsForNoOtherStream)
     });
 }
 
-TEST(CudaTriggered, IsRefusedByNameUnderGraphCapture)
+TEST(CudaTriggered, GoesIntoAGraph)
 {
     run_on_gpu(2, [](Rank &rank) {
-        Triggered memory(rank);
-        for (const unsigned capturing : {2, 1}) {
-            Collective sum(small_sum, rank.world, memory, memory);
-            CUgraph    graph;
-            if (rank.id < capturing) {
-                ASSERT_CUDA(cuStreamBeginCapture, own_stream(), CU_STREAM_CAPTURE_MODE_GLOBAL);
-                EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, sum.start());
-                ASSERT_CUDA(cuStreamEndCapture, own_stream(), &graph);
-                EXPECT_TRUE(capturing == 1 || mentions(rank.said(), {"CUDA graph capture"}));
-            } else {
-                ASSERT_OK(sum.start());
-                EXPECT_GT(0, sum.finish(rank));
-                EXPECT_TRUE(mentions(rank.said(), {"rank 0", "refused"}));
-            }
+        Triggered   memory(rank);
+        Collective  sum(small_sum, rank.world, memory, memory);
+        const Graph graph([&] {
+            ASSERT_OK(sum.start());
+            ASSERT_OK(sum.finish(rank));
+        });
+        for (unsigned round = 1; round <= 2; round++) {
+            sum.refill(round);
+            graph.replay();
+            gpu_wait();
+            EXPECT_TRUE(sum.correct());
         }
+        EXPECT_OK(tutti_team_wait(rank.world.handle, 0));
+    });
+}
+
+/* Its first call is the host's, and ends the set-up. */
+void run_side_by_side(Job job, const std::function<void(Rank &, Triggered &)> &body)
+{
+    run_on_gpu(job.env("CUDA_DOUBLE_MPS", "1").env("UCC_TL_CUDA_ENQUEUE", "always"),
+               [&](Rank &rank) {
+                   Triggered memory(rank);
+                   rank.meet();
+                   check(rank, rank.world, small_sum, memory, memory);
+                   rank.meet();
+                   body(rank, memory);
+               });
+}
+
+TEST(CudaTriggered, NeedsNoHostWhereTheGpuDrivesIt)
+{
+    run_side_by_side(gpu_job(2), [](Rank &rank, Triggered &memory) {
+        Collective     small(small_sum, rank.world, memory, memory);
+        Collective     large(large_sum, rank.world, memory, memory);
+        const Obstacle kernel;
+        ASSERT_OK(small.start());
+        ASSERT_OK(large.start());
+        kernel.end();
+        gpu_wait();
+        for (Collective *sum : {&small, &large}) {
+            ASSERT_OK(sum->finish(rank));
+            EXPECT_TRUE(sum->correct());
+        }
+    });
+}
+
+TEST(CudaTriggered, ACallThatTimesOutBehindItsStreamWritesNothingAndTheTeamGoesOn)
+{
+    run_side_by_side(noisy(gpu_job(2)), [](Rank &rank, Triggered &memory) {
+        Collective        sum(small_sum, rank.world, memory, memory);
+        std::vector<char> before(4000), after(4000);
+        sum.args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
+        sum.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
+        sum.args.timeout = 0.2;
+        memory.copy(before.data(), sum.args.dst.info.buffer, before.size());
+        const Obstacle kernel;
+        ASSERT_OK(sum.start());
+        rank.meet(false);
+        EXPECT_GT(0, sum.finish(rank));
+        rank.meet();
+        kernel.end();
+        memory.copy(after.data(), sum.args.dst.info.buffer, after.size());
+        EXPECT_TRUE(before == after);
         check(rank, rank.world, small_sum, memory, memory);
-        rank.close();
-        rank.said();
     });
 }
 

@@ -14,12 +14,16 @@ lib_ucc_libucc_mc_cuda_so_SOURCES = \
 	src/components/mc/cuda/driver.h \
 	src/components/mc/cuda/gate.c \
 	src/components/mc/cuda/gpu.h \
+	src/components/mc/cuda/imports.c \
+	src/components/mc/cuda/launcher.c \
+	src/components/mc/cuda/launcher.h \
 	src/components/mc/cuda/mark.c \
 	src/components/mc/cuda/memory.h \
 	src/components/mc/cuda/query.c \
 	src/components/mc/cuda/query.h \
 	src/components/mc/cuda/queue.c \
 	src/components/mc/cuda/share.c \
+	src/components/mc/cuda/staging.c \
 	$(cuda_kernel_sources)
 lib_ucc_libucc_mc_cuda_so_LDADD   = $(LIBUCC) -ldl
 lib_ucc_libucc_mc_cuda_so_LDFLAGS = $(LINK_PLUGIN)
@@ -31,10 +35,14 @@ gtest_sources += test/gtest/cuda/ahead_test.cc test/gtest/cuda/collective_test.c
 	test/gtest/cuda/memory_test.cc test/gtest/cuda/stream_transfer_test.cc \
 	test/gtest/cuda/triggered_test.cc \
 	test/gtest/cuda/transfer_test.cc tools/common/buffer.c tools/common/gpu.c tools/common/tool.c
+gtest_sources += test/gtest/cuda/enqueued_test.cc test/gtest/cuda/graph.h \
+	test/gtest/cuda/protocol_test.cc \
+	src/components/tl/cuda/enqueued/describe.c test/gtest/cuda/emulate.c $(cuda_kernel_sources)
 EXTRA_test_gtest_gtest_DEPENDENCIES = test/gtest/cuda/libcuda.so.1
 
 check_PROGRAMS += test/gtest/cuda/libcuda.so.1
 test_gtest_cuda_libcuda_so_1_SOURCES = test/gtest/cuda/double.cc test/gtest/cuda/double.h \
+	test/gtest/cuda/host_machine.h \
 	$(cuda_emulate_sources)
 # GCC 12's LeakSanitizer can crash on thread-local data that is allocated late.
 test_gtest_cuda_libcuda_so_1_CXXFLAGS = $(AM_CXXFLAGS) -fPIC -ftls-model=initial-exec

@@ -33,6 +33,8 @@ typedef struct cuda_context {
     CUmodule        module;
     bool            loaded;
     CUfunction      kernels[CUDA_KERNELS];
+    CUmodule        enqueued_module;
+    CUfunction      enqueued_kernels[TUTTI_KERNELS];
     unsigned        held_streams;
     SLIST_HEAD(, cuda_postponed) postponed;
 } cuda_context_t;

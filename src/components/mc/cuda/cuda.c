@@ -1,5 +1,5 @@
 /* The memory component for NVIDIA GPUs: its table, its settings and what it says of the devices. */
-#include "components/mc/cuda/gpu.h"
+#include "components/mc/cuda/launcher.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -120,6 +120,7 @@ static const tutti_gpu_ops_t cuda_gpu_ops = {
     .queue_write   = cuda_queue_write,
     .queue_mark    = cuda_queue_mark,
     .queue_guard   = cuda_queue_guard,
+    .launcher      = &cuda_launcher_ops,
 };
 
 TUTTI_EXPORT const tutti_mc_t tutti_plugin = {

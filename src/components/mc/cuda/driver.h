@@ -20,7 +20,9 @@
     X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuMemcpyAsync) X(cuMemcpy2DAsync)               \
     X(cuMemsetD32Async) X(cuStreamCreateWithPriority) X(cuStreamDestroy) X(cuStreamQuery)          \
     X(cuStreamSynchronize) X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuStreamBatchMemOp)          \
-    X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
+    X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuLaunchHostFunc)               \
+    X(cuMemFreeHost) X(cuCtxEnablePeerAccess) X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord)  \
+    X(cuCtxSynchronize) X(cuStreamGetId) X(cuStreamWaitEvent) X(cuStreamGetCaptureInfo)
 /* clang-format on */
 
 #define CUDA_FIELD(name) __typeof__(name) *(name);

@@ -79,9 +79,17 @@ ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark);
 ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark);
 ucc_status_t cuda_mark_test(const tutti_mark_t *mark);
 
-/* These two are no entries. The first is called inside the context, and a stream must then write
+/* The rest are no entries. */
+
+/* Where the GPU finds a word of the queue's page, or a mark's. */
+CUdeviceptr cuda_queue_on_device(const tutti_queue_t *queue, const void *word);
+/* Differs between any two processes of the machine. */
+uint64_t cuda_process(void);
+
+/* The first is called inside the context, and a stream must then write
  * the mark. It returns NULL if pinned memory runs out. */
 tutti_hold_t *cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark);
+ucc_status_t  cuda_mark_put(cuda_context_t *context, CUstream stream, tutti_mark_t *mark);
 ucc_status_t  cuda_refuse_capture(CUstream stream);
 
 #endif

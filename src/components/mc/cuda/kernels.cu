@@ -4,7 +4,7 @@
  * job's last range, so stores are whole and coalesced; a source that is aligned otherwise is read
  * as words and shifted. The chunks at either end go byte by byte. */
 #include "components/mc/cuda/kernels.h"
-#include "utils/elements.h"
+#include "components/mc/cuda/sums.h"
 
 namespace
 {
@@ -155,41 +155,6 @@ __device__ __forceinline__ void announce(const cuda_work_t &work)
     global<volatile uint64_t>(work.done) = work.done_value;
 }
 
-/* One accumulator for each element of a chunk. */
-template <class Row> struct Sums {
-    static constexpr unsigned LANES        = CUDA_CHUNK_BYTES / Row::BYTES;
-    typename Row::Value       lanes[LANES] = {};
-
-    __device__ __forceinline__ void fold(uint4 input, bool first)
-    {
-#pragma unroll
-        for (unsigned lane = 0; lane < LANES; lane++) {
-            const auto x = Row::load(reinterpret_cast<char *>(&input) + lane * Row::BYTES);
-            lanes[lane]  = first ? x : Row::fold(lanes[lane], x);
-        }
-    }
-
-    __device__ __forceinline__ void join_after(const Sums &left)
-    {
-#pragma unroll
-        for (unsigned lane = 0; lane < LANES; lane++)
-            lanes[lane] = Row::fold(left.lanes[lane], lanes[lane]);
-    }
-
-    __device__ __forceinline__ uint4 finish(uint32_t divisor)
-    {
-        if (divisor > 1)
-#pragma unroll
-            for (unsigned lane = 0; lane < LANES; lane++)
-                lanes[lane] = Row::divide(lanes[lane], divisor);
-        uint4 result;
-#pragma unroll
-        for (unsigned lane = 0; lane < LANES; lane++)
-            Row::store(reinterpret_cast<char *>(&result) + lane * Row::BYTES, lanes[lane]);
-        return result;
-    }
-};
-
 /* How a kernel takes its sources: as they are, or each times its factor. */
 struct Unscaled {
     static __device__ __forceinline__ uint4 input(const cuda_work_t &, unsigned, uint4 x)
@@ -201,15 +166,7 @@ struct Unscaled {
 template <class Product> struct Scaled {
     static __device__ __forceinline__ uint4 input(const cuda_work_t &work, unsigned k, uint4 x)
     {
-        const uint64_t          word = work.words[CUDA_WORK_WORDS - work.sources + k];
-        typename Product::Value factor;
-        memcpy(&factor, &word, sizeof(factor));
-        Sums<Product> products;
-        products.fold(x, true);
-#pragma unroll
-        for (auto &lane : products.lanes)
-            lane = Product::fold(lane, factor);
-        return products.finish(1);
+        return scaled<Product>(x, work.words[CUDA_WORK_WORDS - work.sources + k]);
     }
 };
 
@@ -313,18 +270,10 @@ KERNEL(swap)
     announce(work);
 }
 
-#define REDUCE_KERNEL(OP, element, combine, finish, datatypes)                                 \
-    struct OP##_##element {                                                                    \
-        using Value                     = element##_t;                                         \
-        static constexpr unsigned BYTES = element##_BYTES;                                     \
-        static ELEMENT_FN Value   load(const char *at) { return load_##element(at); }          \
-        static ELEMENT_FN void    store(char *at, Value x) { store_##element(at, x); }         \
-        static ELEMENT_FN Value   fold(Value a, Value b) { return combine(a, b); }             \
-        static ELEMENT_FN Value   divide(Value x, uint32_t ranks) { return finish(x, ranks); } \
-    };                                                                                         \
-    KERNEL(OP##_##element)                                                                     \
-    {                                                                                          \
-        reduce<OP##_##element, false>(work);                                                   \
+#define REDUCE_KERNEL(OP, element, combine, finish, datatypes) \
+    KERNEL(OP##_##element)                                     \
+    {                                                          \
+        reduce<OP##_##element, false>(work);                   \
     }
 TUTTI_GPU_REDUCTIONS(REDUCE_KERNEL)
 

@@ -38,14 +38,27 @@ tutti_hold_t *cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark)
     return word;
 }
 
+ucc_status_t cuda_mark_put(cuda_context_t *context, CUstream stream, tutti_mark_t *mark)
+{
+    const CUstreamCaptureMode mode   = cuda_context_enter(context);
+    ucc_status_t              status = UCC_ERR_NO_MEMORY;
+    if (cuda_mark_take(context, mark)) {
+        CUstreamBatchMemOpParams step = cuda_step_write((CUdeviceptr)mark->word, mark->value);
+        status                        = CUDA_CALL(cuStreamBatchMemOp, stream, 1, &step, 0);
+    }
+    cuda_context_leave(mode);
+    return status;
+}
+
 ucc_status_t cuda_refuse_capture(CUstream stream)
 {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, stream, &capture);
     if (status != UCC_OK || capture == CU_STREAM_CAPTURE_STATUS_NONE)
         return status;
-    return tutti_fail(UCC_ERR_NOT_SUPPORTED, "a call on a stream is refused under CUDA graph "
-                                             "capture, since a replay would not run it");
+    return tutti_fail(UCC_ERR_NOT_SUPPORTED,
+                      "a call that the host has to run is refused under CUDA "
+                      "graph capture, since a replay would leave it out");
 }
 
 ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
@@ -57,17 +70,8 @@ ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
     const CUresult state = cuda_driver.cuStreamQuery(stream);
     if (state != CUDA_ERROR_NOT_READY)
         return cuda_status(MARK_WORK, state, false);
-    if ((status = cuda_context_of_stream(stream, &context)) != UCC_OK)
-        return status;
-
-    const CUstreamCaptureMode mode = cuda_context_enter(context);
-    status                         = UCC_ERR_NO_MEMORY;
-    if (cuda_mark_take(context, mark)) {
-        CUstreamBatchMemOpParams step = cuda_step_write((CUdeviceptr)mark->word, mark->value);
-        status                        = CUDA_CALL(cuStreamBatchMemOp, stream, 1, &step, 0);
-    }
-    cuda_context_leave(mode);
-    return status;
+    status = cuda_context_of_stream(stream, &context);
+    return status == UCC_OK ? cuda_mark_put(context, stream, mark) : status;
 }
 
 static bool mark_reached(const tutti_mark_t *mark)

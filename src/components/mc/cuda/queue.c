@@ -20,7 +20,7 @@ static uintptr_t queue_callers_page(const tutti_queue_t *queue)
 }
 
 /* A mark's word has one address everywhere. */
-static CUdeviceptr queue_on_device(const tutti_queue_t *queue, const void *word)
+CUdeviceptr cuda_queue_on_device(const tutti_queue_t *queue, const void *word)
 {
     const uintptr_t offset = (uintptr_t)word - queue_callers_page(queue);
     return offset < queue_page_bytes() ? queue->page_on_device + offset : (CUdeviceptr)word;
@@ -211,13 +211,13 @@ static void queue_add_step(tutti_queue_t *queue, CUstreamBatchMemOpParams step)
 
 void cuda_queue_wait(tutti_queue_t *queue, const uint64_t *word, uint64_t value)
 {
-    queue_add_step(queue, cuda_step_wait(queue_on_device(queue, word), value));
+    queue_add_step(queue, cuda_step_wait(cuda_queue_on_device(queue, word), value));
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the GPU writes through it */
 void cuda_queue_write(tutti_queue_t *queue, uint64_t *word, uint64_t value)
 {
-    queue_add_step(queue, cuda_step_write(queue_on_device(queue, word), value));
+    queue_add_step(queue, cuda_step_write(cuda_queue_on_device(queue, word), value));
 }
 
 void cuda_queue_mark(tutti_queue_t *queue, tutti_mark_t *mark)
@@ -233,7 +233,7 @@ void cuda_queue_mark(tutti_queue_t *queue, tutti_mark_t *mark)
 /* The flag is copied to the GPU once, so that all blocks agree and none reads across the bus. */
 void cuda_queue_guard(tutti_queue_t *queue, const bool *flag)
 {
-    const uint64_t source = queue_on_device(queue, flag), target = queue_guard_byte(queue);
+    const uint64_t source = cuda_queue_on_device(queue, flag), target = queue_guard_byte(queue);
     cuda_queue_add(queue, &(tutti_job_t){TUTTI_JOB_COPY, .n_sources = 1, .n_targets = 1,
                                          .sources = &source, .targets = &target, .bytes = 1});
     queue_launch(queue);
@@ -244,7 +244,7 @@ ucc_status_t cuda_queue_flush(tutti_queue_t *queue, uint64_t *ticket)
 {
     cuda_work_t *work    = &queue->launch.work;
     const bool   pending = queue->launch.jobs;
-    work->done           = queue_on_device(queue, queue->done);
+    work->done           = cuda_queue_on_device(queue, queue->done);
     work->done_value     = queue->ticket + 1;
     work->counter        = queue->counter;
     queue_launch(queue);

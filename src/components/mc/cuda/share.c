@@ -24,7 +24,7 @@ __attribute__((constructor)) static void share_draw_salt(void)
     share_salt = (uint32_t)(uint64_t)(tutti_now() * 1e9);
 }
 
-static uint64_t share_process(void)
+uint64_t cuda_process(void)
 {
     return (uint64_t)share_salt << 32 | (uint32_t)getpid();
 }
@@ -45,7 +45,7 @@ static ucc_status_t share_export_piece(CUdeviceptr address, tutti_piece_t *piece
 ucc_status_t cuda_share(tutti_queue_t *queue, const tutti_mem_attr_t *range, size_t offset,
                         tutti_piece_t *piece)
 {
-    share_handle_t handle = {.process = share_process(),
+    share_handle_t handle = {.process = cuda_process(),
                              .context = queue->context->handle,
                              .base    = (CUdeviceptr)range->base};
     *piece                = (tutti_piece_t){
@@ -85,7 +85,7 @@ static ucc_status_t share_import(const cuda_context_t *context, const tutti_piec
 {
     share_handle_t handle;
     memcpy(&handle, piece->handle, sizeof(handle));
-    if (handle.process == share_process() && handle.context == context->handle) {
+    if (handle.process == cuda_process() && handle.context == context->handle) {
         *mapping = (tutti_mapping_t){handle.base, piece->offset + piece->bytes, piece->range_bytes,
                                      SHARE_LOCAL};
         return UCC_OK;

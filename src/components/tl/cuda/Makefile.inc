@@ -11,6 +11,14 @@ lib_ucc_libucc_tl_cuda_so_SOURCES = \
 	src/components/tl/cuda/direct.h \
 	src/components/tl/cuda/elect.c \
 	src/components/tl/cuda/elect.h \
+	src/components/tl/cuda/enqueued/connect.c \
+	src/components/tl/cuda/enqueued/describe.c \
+	src/components/tl/cuda/enqueued/describe.h \
+	src/components/tl/cuda/enqueued/enqueue.c \
+	src/components/tl/cuda/enqueued/group.h \
+	src/components/tl/cuda/enqueued/ledger.c \
+	src/components/tl/cuda/enqueued/monitor.c \
+	src/components/tl/cuda/enqueued/registry.c \
 	src/components/tl/cuda/exchange.c \
 	src/components/tl/cuda/exchange.h \
 	src/components/tl/cuda/flow.c \

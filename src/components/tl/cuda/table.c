@@ -2,6 +2,7 @@
 #include "components/tl/cuda/ahead.h"
 #include "components/tl/cuda/call.h"
 #include "components/tl/cuda/device.h"
+#include "components/tl/cuda/enqueued/group.h"
 #include "components/tl/cuda/ranges.h"
 #include "components/tl/cuda/step.h"
 
@@ -39,8 +40,14 @@ static void table_context_get_attr(void *state, tutti_tl_attr_t *attr)
 static bool table_progress(void *state)
 {
     cuda_context_t *context = state;
+    cuda_group_t   *group;
     if (context->queue)
         cuda_ranges_sweep_if_due(context, tutti_now());
+    LIST_FOREACH (group, &context->groups, entry) {
+        cuda_group_map_peers(group);
+        cuda_monitor_warn(group);
+        cuda_registry_progress(group, true);
+    }
     return false;
 }
 
@@ -50,9 +57,14 @@ static size_t table_control_bytes(uint32_t size)
            size * (sizeof(cuda_rank_block_t) + sizeof(tutti_span_t) * CUDA_SIDES * size);
 }
 
+static size_t table_group_offset(uint32_t size)
+{
+    return table_control_bytes(size) + cuda_ahead_shared_bytes(size);
+}
+
 static size_t table_team_shared_bytes(uint32_t size)
 {
-    return size > CUDA_MAX_RANKS ? 0 : table_control_bytes(size) + cuda_ahead_shared_bytes(size);
+    return size > CUDA_MAX_RANKS ? 0 : table_group_offset(size) + cuda_group_shared_bytes(size);
 }
 
 static ucc_status_t table_team_post(void *context, const tutti_tl_team_params_t *params,
@@ -70,8 +82,13 @@ static ucc_status_t table_team_post(void *context, const tutti_tl_team_params_t 
     team->control = params->shared;
     team->own     = &team->control->ranks[team->rank];
     cuda_ahead_place(team, (char *)params->shared + table_control_bytes(team->size));
-    *state = team;
-    return UCC_OK;
+    const ucc_status_t status =
+        cuda_group_create(team, (char *)params->shared + table_group_offset(team->size));
+    if (status == UCC_OK)
+        *state = team;
+    else
+        free(team);
+    return status;
 }
 
 static ucc_status_t table_team_destroy(void *state, bool force)
@@ -80,14 +97,21 @@ static ucc_status_t table_team_destroy(void *state, bool force)
     if (team->context->scratch_user == team && !force &&
         !cuda_all_ended(team, team->context->scratch_seq))
         return UCC_INPROGRESS;
-    if (!force && !cuda_ahead_quiet(team))
+    if ((!force && !cuda_ahead_quiet(team)) || !cuda_group_destroy(team->group, force))
         return UCC_INPROGRESS;
     cuda_team_unbind(team);
     free(team);
     return UCC_OK;
 }
 
+static const char *const table_enqueue_names[] = {"auto", "always", "captured", NULL};
+
 static const tutti_setting_t table_settings[] = {
+    {"ENQUEUE", "auto",
+     "Which calls on streams the GPU drives by itself: those that gain by it, all, or only those "
+     "in "
+     "CUDA graphs. All ranks need the same value.",
+     TUTTI_SETTING_CHOICE, offsetof(cuda_settings_t, enqueue), table_enqueue_names},
     {"SCRATCH", "64M",
      "GPU memory that a context allocates, at first need, for buffers that peers cannot map.",
      TUTTI_SETTING_BYTES, offsetof(cuda_settings_t, scratch), NULL},
@@ -128,5 +152,12 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .coll_test            = cuda_coll_test,
     .coll_abort           = cuda_coll_abort,
     .coll_ahead           = cuda_coll_ahead,
+    .stream_prepare       = cuda_stream_prepare,
+    .stream_enqueue       = cuda_stream_enqueue,
+    .stream_note          = cuda_stream_note,
+    .stream_verdict       = cuda_stream_verdict,
+    .stream_busy          = cuda_stream_busy,
+    .stream_fault         = cuda_stream_fault,
+    .stream_abort         = cuda_stream_abort,
     .premultiplies        = true,
 };

@@ -100,9 +100,12 @@ typedef struct cuda_signals {
 
 /* ---- Private ---- */
 
+typedef enum { CUDA_ENQUEUE_AUTO, CUDA_ENQUEUE_ALWAYS, CUDA_ENQUEUE_CAPTURED } cuda_enqueue_t;
+
 typedef struct cuda_settings {
-    size_t scratch, stage_from, host_up_to;
-    double ahead_after;
+    cuda_enqueue_t enqueue;
+    size_t         scratch, stage_from, host_up_to;
+    double         ahead_after;
 } cuda_settings_t;
 
 typedef struct cuda_team cuda_team_t;
@@ -123,7 +126,8 @@ typedef struct cuda_context {
     cuda_team_t     *scratch_user; /* Its ranks may touch it until they end call `scratch_seq`. */
     uint64_t         scratch_seq;
 
-    LIST_HEAD(, cuda_team) teams; /* Those that have seen GPU memory. */
+    LIST_HEAD(, cuda_team) teams;   /* Those that have seen GPU memory. */
+    LIST_HEAD(, cuda_group) groups; /* Of those that have had an enqueued call. */
     double sweep_at;
 } cuda_context_t;
 
@@ -205,6 +209,7 @@ struct cuda_team {
     const tutti_tl_team_params_t *params;
     cuda_control_t               *control;
     uint32_t                      rank, size;
+    struct cuda_group            *group; /* NULL if its calls cannot be enqueued. */
 
     /* From the first call on GPU memory on. */
     LIST_ENTRY(cuda_team) entry;

@@ -1,0 +1,235 @@
+/* Launches the kernels of enqueued calls on the caller's streams, in their team's order. */
+#include "components/mc/cuda/launcher.h"
+
+#include "utils/gpu_calls.h"
+
+#include <stdlib.h>
+
+/* The path is relative to the build tree. */
+__asm__(".pushsection .rodata\n"
+        ".balign 64\n"
+        "launcher_image:\n"
+        ".incbin \"src/components/mc/cuda/enqueued.fatbin\"\n"
+        ".popsection");
+extern const unsigned char launcher_image[] __attribute__((visibility("hidden")));
+
+/* CU_DEVICE_ATTRIBUTE_MPS_ENABLED, which older headers lack. */
+#define LAUNCHER_MPS_ENABLED ((CUdevice_attribute)133)
+
+static ucc_status_t launcher_load(cuda_context_t *context)
+{
+    static const char *const names[] = {[TUTTI_KERNEL_COLLECTIVE] = "tutti_collective",
+                                        [TUTTI_KERNEL_TRANSFERS]  = "tutti_transfers"};
+    ucc_status_t             status  = UCC_OK;
+    pthread_mutex_lock(&context->lock);
+    if (!context->enqueued_module)
+        status = CUDA_CALL(cuModuleLoadData, &context->enqueued_module, launcher_image);
+    for (unsigned k = 0; k < TUTTI_KERNELS && status == UCC_OK; k++)
+        if (!context->enqueued_kernels[k])
+            status = CUDA_CALL(cuModuleGetFunction, &context->enqueued_kernels[k],
+                               context->enqueued_module, names[k]);
+    pthread_mutex_unlock(&context->lock);
+    return status;
+}
+
+static ucc_status_t launcher_set_up(tutti_launcher_t *launcher, CUdeviceptr *region)
+{
+    const int    device          = launcher->context->device;
+    int          multiprocessors = 0;
+    ucc_status_t status;
+    if ((status = launcher_load(launcher->context)) != UCC_OK ||
+        (status = CUDA_CALL(cuDeviceGetAttribute, &multiprocessors,
+                            CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)) != UCC_OK ||
+        (status = CUDA_CALL(cuEventCreate, &launcher->captured, CU_EVENT_DISABLE_TIMING)) !=
+            UCC_OK ||
+        (status = cuda_region_create(launcher, GPU_REGION_BYTES, region)) != UCC_OK ||
+        (status = CUDA_CALL(cuMemsetD32Async, *region, 0, GPU_REGION_BYTES / sizeof(uint32_t),
+                            launcher->queue->stream)) != UCC_OK)
+        return status;
+    launcher->place.process         = cuda_process();
+    launcher->place.context         = (uintptr_t)launcher->context->handle;
+    launcher->place.multiprocessors = (uint32_t)multiprocessors;
+    launcher->place.shares_gpu      = cuda_device_has(device, LAUNCHER_MPS_ENABLED);
+    return CUDA_CALL(cuStreamSynchronize, launcher->queue->stream);
+}
+
+static tutti_mark_t launcher_last(const tutti_launcher_t *launcher)
+{
+    return (tutti_mark_t){launcher->queue->done, launcher->ticket, launcher->context};
+}
+
+static ucc_status_t launcher_test(tutti_launcher_t *launcher)
+{
+    if (!launcher->ticket)
+        return UCC_OK;
+    const tutti_mark_t last = launcher_last(launcher);
+    if (__atomic_load_n(last.word, __ATOMIC_ACQUIRE) >= last.value ||
+        !cuda_context_alive(launcher->context))
+        return UCC_OK;
+    return cuda_mark_test(&last);
+}
+
+static void launcher_synchronize(CUdeviceptr unused, bool alive)
+{
+    (void)unused;
+    if (alive)
+        cuda_driver.cuCtxSynchronize();
+}
+
+/* No kernel may be left that uses the page or a region, and we cannot see a graph's. */
+static void launcher_close(tutti_launcher_t *launcher)
+{
+    if (launcher->capture || launcher_test(launcher) == UCC_INPROGRESS)
+        cuda_context_release(launcher->context, launcher_synchronize, 0);
+    if (launcher->queue)
+        cuda_queue_close(launcher->queue);
+    cuda_imports_free(launcher);
+    cuda_stagings_free(launcher);
+    if (launcher->captured && cuda_context_alive(launcher->context))
+        cuda_driver.cuEventDestroy(launcher->captured);
+    free(launcher);
+}
+
+static ucc_status_t launcher_open(void *stream, uint64_t *ended, tutti_launcher_t **opened,
+                                  tutti_launcher_attr_t *attr)
+{
+    CUcontext       owner;
+    cuda_context_t *context;
+    CUdeviceptr     region = 0;
+    ucc_status_t    status;
+    if ((status = CUDA_TRY(cuStreamGetCtx, stream, &owner)) != UCC_OK ||
+        (status = cuda_context_find(owner, -1, &context)) != UCC_OK)
+        return status;
+    tutti_launcher_t *launcher = calloc(1, sizeof(*launcher));
+    if (!launcher)
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's launcher");
+    launcher->context = context;
+
+    const tutti_mem_attr_t    home = {.owner = owner, .device = context->device};
+    const CUstreamCaptureMode mode = cuda_context_enter(context);
+    if ((status = cuda_queue_open(&home, ended, &launcher->queue, &launcher->place.device)) ==
+            UCC_OK &&
+        (status = launcher_set_up(launcher, &region)) == UCC_OK)
+        status = cuda_launcher_share(launcher, cuda_pointer(region), &attr->region);
+    cuda_context_leave(mode);
+    if (status != UCC_OK) {
+        launcher_close(launcher);
+        return status;
+    }
+    attr->place  = launcher->place;
+    attr->ended  = cuda_queue_on_device(launcher->queue, ended);
+    attr->stream = launcher->queue->stream;
+    *opened      = launcher;
+    return UCC_OK;
+}
+
+static bool launcher_reaches(const tutti_launcher_t *launcher, const tutti_mem_attr_t *attr)
+{
+    return attr->type == UCC_MEMORY_TYPE_CUDA_MANAGED || cuda_queue_reaches(launcher->queue, attr);
+}
+
+static ucc_status_t launcher_stream_captures(CUstream stream, bool *captures)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, stream, &capture);
+    *captures                     = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return status;
+}
+
+static ucc_status_t launcher_captures(tutti_launcher_t *launcher, void *stream, bool *captures)
+{
+    if (!launcher)
+        return launcher_stream_captures(stream, captures);
+    CUcontext owner;
+    if (!cuda_context_alive(launcher->context) ||
+        (cuda_driver.cuStreamGetCtx(stream, &owner) == CUDA_SUCCESS &&
+         owner != launcher->context->handle))
+        return tutti_unusable("the team's calls are enqueued in another CUDA context");
+    const CUstreamCaptureMode mode   = cuda_context_enter(launcher->context);
+    const ucc_status_t        status = launcher_stream_captures(stream, captures);
+    cuda_context_leave(mode);
+    return status;
+}
+
+static ucc_status_t launcher_wait(const tutti_launcher_t *launcher, CUstream stream,
+                                  const uint64_t *word, uint64_t value)
+{
+    CUstreamBatchMemOpParams wait =
+        cuda_step_wait(cuda_queue_on_device(launcher->queue, word), value);
+    return CUDA_CALL(cuStreamBatchMemOp, stream, 1, &wait, 0);
+}
+
+/* Has the stream wait for the last launch: within its capture, or else outside any. Gives the
+ * ticket of the next. */
+static ucc_status_t launcher_follow(tutti_launcher_t *launcher, CUstream stream, uint64_t *ticket)
+{
+    CUstreamCaptureStatus state;
+    cuuint64_t            capture = 0;
+    unsigned long long    id      = 0;
+    ucc_status_t          status = CUDA_CALL(cuStreamGetCaptureInfo, stream, &state, &capture, NULL,
+#if CUDA_VERSION >= 13000
+                                    NULL,
+#endif
+                                    NULL, NULL);
+    if (status != UCC_OK)
+        return status;
+    if (state != CU_STREAM_CAPTURE_STATUS_NONE) {
+        const bool waits  = capture == launcher->capture && stream != launcher->capture_stream;
+        *ticket           = 0;
+        launcher->capture = capture;
+        launcher->capture_stream = stream;
+        return waits ? CUDA_CALL(cuStreamWaitEvent, stream, launcher->captured, 0) : UCC_OK;
+    }
+    const tutti_mark_t last = launcher_last(launcher);
+    if ((status = CUDA_CALL(cuStreamGetId, stream, &id)) == UCC_OK && id != launcher->stream_id &&
+        __atomic_load_n(last.word, __ATOMIC_ACQUIRE) < last.value)
+        status = launcher_wait(launcher, stream, last.word, last.value);
+    launcher->stream_id = status == UCC_OK ? id : launcher->stream_id;
+    *ticket             = last.value + 1;
+    return status;
+}
+
+static ucc_status_t launcher_launch(tutti_launcher_t *launcher, void *stream, const uint64_t *gate,
+                                    tutti_kernel_t kernel, unsigned blocks, void *parameter)
+{
+    gpu_team_t               *team   = parameter;
+    const CUstreamCaptureMode mode   = cuda_context_enter(launcher->context);
+    ucc_status_t              status = launcher_follow(launcher, stream, &team->ticket);
+    if (status == UCC_OK && gate)
+        status = launcher_wait(launcher, stream, gate, 1);
+    if (status == UCC_OK)
+        status = CUDA_CALL(cuLaunchKernel, launcher->context->enqueued_kernels[kernel], blocks, 1,
+                           1, GPU_THREADS, 1, 1, 0, stream, &parameter, NULL);
+    if (status == UCC_OK && !team->ticket)
+        status = CUDA_CALL(cuEventRecord, launcher->captured, stream);
+    else if (status == UCC_OK)
+        launcher->ticket = team->ticket;
+    cuda_context_leave(mode);
+    return status;
+}
+
+static ucc_status_t launcher_mark(tutti_launcher_t *launcher, void *stream, tutti_mark_t *mark)
+{
+    return cuda_mark_put(launcher->context, stream, mark);
+}
+
+static ucc_status_t launcher_copy(void *stream, void *dst, const void *src, size_t bytes)
+{
+    return CUDA_CALL(cuMemcpyAsync, (CUdeviceptr)dst, (CUdeviceptr)src, bytes, stream);
+}
+
+const tutti_launcher_ops_t cuda_launcher_ops = {
+    .open     = launcher_open,
+    .close    = launcher_close,
+    .reaches  = launcher_reaches,
+    .share    = cuda_launcher_share,
+    .map      = cuda_launcher_map,
+    .unmap    = cuda_launcher_unmap,
+    .captures = launcher_captures,
+    .launch   = launcher_launch,
+    .mark     = launcher_mark,
+    .test     = launcher_test,
+    .stage    = cuda_launcher_stage,
+    .unstage  = cuda_launcher_unstage,
+    .copy     = launcher_copy,
+};

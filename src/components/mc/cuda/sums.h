@@ -1,0 +1,68 @@
+/* The arithmetic of every GPU kernel, on chunks of 16 bytes: a type for each row of
+ * utils/reductions.h, such as SUM_f32, and its accumulators. */
+#ifndef TUTTI_MC_CUDA_SUMS_H
+#define TUTTI_MC_CUDA_SUMS_H
+
+#include "utils/elements.h"
+#include "utils/reductions.h"
+
+#define SUMS_ROW(OP, element, combine, finish, datatypes)                                      \
+    struct OP##_##element {                                                                    \
+        using Value                     = element##_t;                                         \
+        static constexpr unsigned BYTES = element##_BYTES;                                     \
+        static ELEMENT_FN Value   load(const char *at) { return load_##element(at); }          \
+        static ELEMENT_FN void    store(char *at, Value x) { store_##element(at, x); }         \
+        static ELEMENT_FN Value   fold(Value a, Value b) { return combine(a, b); }             \
+        static ELEMENT_FN Value   divide(Value x, uint32_t ranks) { return finish(x, ranks); } \
+    };
+TUTTI_GPU_REDUCTIONS(SUMS_ROW)
+
+/* One accumulator for each element of a chunk. */
+template <class Row> struct Sums {
+    static constexpr unsigned LANES        = sizeof(uint4) / Row::BYTES;
+    typename Row::Value       lanes[LANES] = {};
+
+    __device__ __forceinline__ void fold(uint4 input, bool first)
+    {
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++) {
+            const auto x = Row::load(reinterpret_cast<char *>(&input) + lane * Row::BYTES);
+            lanes[lane]  = first ? x : Row::fold(lanes[lane], x);
+        }
+    }
+
+    __device__ __forceinline__ void join_after(const Sums &left)
+    {
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++)
+            lanes[lane] = Row::fold(left.lanes[lane], lanes[lane]);
+    }
+
+    __device__ __forceinline__ uint4 finish(uint32_t divisor)
+    {
+        if (divisor > 1)
+#pragma unroll
+            for (unsigned lane = 0; lane < LANES; lane++)
+                lanes[lane] = Row::divide(lanes[lane], divisor);
+        uint4 result;
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; lane++)
+            Row::store(reinterpret_cast<char *>(&result) + lane * Row::BYTES, lanes[lane]);
+        return result;
+    }
+};
+
+/* `word` starts with the factor, as for a tutti_scale_fn. */
+template <class Product> __device__ __forceinline__ uint4 scaled(uint4 x, uint64_t word)
+{
+    typename Product::Value factor;
+    memcpy(&factor, &word, sizeof(factor));
+    Sums<Product> products;
+    products.fold(x, true);
+#pragma unroll
+    for (auto &lane : products.lanes)
+        lane = Product::fold(lane, factor);
+    return products.finish(1);
+}
+
+#endif

@@ -1,0 +1,527 @@
+/* Calls that the GPU drives, on their own and from CUDA graphs. */
+#include "graph.h"
+
+#include <ucc/api/tutti_ext.h>
+
+#include <cmath>
+#include <list>
+
+namespace
+{
+
+/* On a real GPU, MPS or its absence decides how the ranks stand. */
+enum class Stand { Turns, SideBySide, OwnGpus };
+
+class CudaEnqueued : public testing::TestWithParam<Stand>
+{
+protected:
+    void SetUp() override
+    {
+        if (GetParam() != Stand::SideBySide)
+            ONLY_ON_THE_DOUBLE("choose how the ranks stand");
+    }
+
+    static Job job(unsigned ranks)
+    {
+        return gpu_job(ranks)
+            .env("CUDA_DOUBLE_MPS", GetParam() == Stand::SideBySide ? "1" : "0")
+            .env("CUDA_DOUBLE_GPUS", GetParam() == Stand::OwnGpus ? "8" : "1");
+    }
+
+    static void run(Job job, const Job::Body &body) { run_on_gpu(job, body); }
+};
+
+INSTANTIATE_TEST_SUITE_P(, CudaEnqueued,
+                         testing::Values(Stand::Turns, Stand::SideBySide, Stand::OwnGpus),
+                         [](const auto &stand) {
+                             return stand.param == Stand::Turns        ? "Turns"
+                                    : stand.param == Stand::SideBySide ? "SideBySide"
+                                                                       : "OwnGpus";
+                         });
+
+ucc_status_t enqueue(const Team &team, ucc_coll_args_t args, CUstream stream = own_stream())
+{
+    ucc_coll_req_h request;
+    ucc_status_t   status = ucc_collective_init(&args, &request, team.handle);
+    if (status != UCC_OK)
+        return status;
+    status = tutti_requests_enqueue(&request, 1, stream);
+    ucc_collective_finalize(request);
+    return status;
+}
+
+ucc_status_t outcome(const Team &team)
+{
+    gpu_wait();
+    return tutti_team_wait(team.handle, INFINITY);
+}
+
+/* A GPU has no long double. */
+bool has_kernel(ucc_datatype_t datatype)
+{
+    return datatype != UCC_DT_FLOAT128 && datatype != UCC_DT_FLOAT128_COMPLEX &&
+           datatype != TUTTI_DT_FLOAT128_INDEX;
+}
+
+Shape gpu_shape(Random &random, ucc_coll_type_t type, unsigned ranks, size_t bytes)
+{
+    for (;;)
+        if (const Shape shape = random_shape(random, type, ranks, bytes);
+            has_kernel(shape.datatype))
+            return shape;
+}
+
+/* The second call finds the buffers mapped, where they can be. */
+void check_twice(Rank &rank, const Shape &shape, Allocator &src, Allocator &dst)
+{
+    rank.doing(shape.text());
+    Collective call(shape, rank.world, src, dst);
+    for (unsigned round = 0; round < 2; round++) {
+        ASSERT_OK(enqueue(rank.world, call.args));
+        ASSERT_OK(outcome(rank.world));
+        ASSERT_TRUE(call.correct());
+        call.refill(round + 1);
+        for (unsigned polls = 0; polls < 3 && shape.count > 1000; polls++) {
+            rank.poll_for(0.003);
+            rank.meet();
+        }
+    }
+}
+
+TEST_P(CudaEnqueued, EveryCollectiveIsRight)
+{
+    for (const unsigned ranks : on_real_gpu() ? Members{2, 3, 8} : Members{3}) {
+        run(job(ranks), [](Rank &rank) {
+            GpuMemory memory;
+            Random    random(rank.seed);
+            for (const ucc_coll_type_t type : all_collectives())
+                for (const size_t bytes :
+                     {size_t{200}, size_t{60000}, size_t{on_real_gpu() ? 3000000U : 0}})
+                    check_twice(rank, gpu_shape(random, type, rank.size, bytes), memory, memory);
+        });
+    }
+}
+
+TEST_P(CudaEnqueued, TakesEveryKindOfMemoryAndRanksMayDiffer)
+{
+    run(job(2), [](Rank &rank) {
+        Random random(rank.seed);
+        for (int kind = BUFFER_HOST; kind < BUFFER_KINDS; kind++) {
+            GpuMemory  plain, other(static_cast<buffer_kind_t>(kind));
+            Allocator &memory = rank.id ? plain : kind == BUFFER_HOST ? host_memory : other;
+            for (const size_t bytes : {100, 600000})
+                check_twice(rank, gpu_shape(random, UCC_COLL_TYPE_ALLREDUCE, 2, bytes), memory,
+                            memory);
+        }
+    });
+}
+
+/* Random bits, so that every rounding and every NaN counts. */
+TEST(CudaEnqueuedBits, AreThoseOfTheHostPathInEveryReduction)
+{
+    Job job = noisy(gpu_job(3)).env("CUDA_DOUBLE_MPS", "1");
+    run_on_gpu(job, [](Rank &rank) {
+        const size_t      bytes = on_real_gpu() ? 300000 / 48 * 48 : 48;
+        std::vector<char> input(bytes), on_host(bytes), from_gpu(bytes);
+        buffer_t src = buffer_alloc(BUFFER_CUDA, bytes), dst = buffer_alloc(BUFFER_CUDA, bytes);
+        uint64_t state    = rank.seed + rank.id;
+        unsigned compared = 0;
+        for (char &byte : input)
+            byte = static_cast<char>((state = state * 6364136223846793005 + 1) >> 56);
+        buffer_write(&src, 0, input.data(), bytes);
+        for (unsigned type = 0; type < 30; type++) {
+            for (int op = UCC_OP_SUM; op <= UCC_OP_AVG + 1; op++) {
+                for (const size_t count : {size_t{3}, bytes / 16}) {
+                    const bool      scales = op > UCC_OP_AVG;
+                    const double    factor = 1.1 + rank.id;
+                    ucc_coll_req_h  posted, enqueued;
+                    ucc_coll_args_t args = {
+                        .coll_type = UCC_COLL_TYPE_ALLREDUCE,
+                        .src       = {{input.data(), count, UCC_PREDEFINED_DT(type)}},
+                        .dst       = {{on_host.data(), count, UCC_PREDEFINED_DT(type)}},
+                        .op        = scales ? UCC_OP_SUM : static_cast<ucc_reduction_op_t>(op)};
+                    if (ucc_collective_init(&args, &posted, rank.world.handle) != UCC_OK)
+                        continue;
+                    args.src.info.buffer   = src.data;
+                    args.dst.info.buffer   = dst.data;
+                    args.src.info.mem_type = args.dst.info.mem_type = UCC_MEMORY_TYPE_CUDA;
+                    if (has_kernel(args.src.info.datatype) &&
+                        (!scales || tutti_collective_premultiply(posted, &factor) == UCC_OK)) {
+                        ASSERT_OK(ucc_collective_init(&args, &enqueued, rank.world.handle));
+                        if (scales)
+                            tutti_collective_premultiply(enqueued, &factor);
+                        buffer_write(&dst, 0, on_host.data(), bytes);
+                        ASSERT_OK(tutti_requests_enqueue(&enqueued, 1, own_stream()));
+                        ASSERT_OK(ucc_collective_post(posted));
+                        ASSERT_OK(rank.wait(posted));
+                        ASSERT_OK(outcome(rank.world));
+                        buffer_read(&dst, 0, from_gpu.data(), bytes);
+                        ASSERT_TRUE(on_host == from_gpu) << "type " << type << ", operation " << op;
+                        ucc_collective_finalize(enqueued);
+                        compared++;
+                    }
+                    ucc_collective_finalize(posted);
+                }
+            }
+        }
+        EXPECT_GT(compared, 300U);
+        buffer_free(&src);
+        buffer_free(&dst);
+    });
+}
+
+TEST_P(CudaEnqueued, ACallWaitsForNoPeerAndNoEarlierWork)
+{
+    run(job(2), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective small(small_sum, rank.world, memory, memory);
+        Collective large(large_sum, rank.world, memory, memory);
+        ASSERT_OK(enqueue(rank.world, {.coll_type = UCC_COLL_TYPE_BARRIER}));
+        ASSERT_OK(outcome(rank.world));
+        const Obstacle kernel;
+        for (unsigned turn = 0; turn < rank.size; turn++) {
+            if (turn == rank.id) {
+                ASSERT_OK(enqueue(rank.world, small.args));
+                ASSERT_OK(enqueue(rank.world, large.args));
+                EXPECT_EQ(UCC_INPROGRESS, tutti_team_wait(rank.world.handle, 0));
+            }
+            rank.meet(false);
+        }
+        kernel.end();
+        ASSERT_OK(outcome(rank.world));
+        EXPECT_TRUE(small.correct());
+        EXPECT_TRUE(large.correct());
+    });
+}
+
+TEST_P(CudaEnqueued, GraphsOfTwoTeamsReplayBetweenEnqueuedAndPostedCalls)
+{
+    run(job(3), [](Rank &rank) {
+        GpuMemory             memory;
+        Random                random(rank.seed);
+        const Team            other = rank.make_team({2, 0, 1});
+        std::list<Collective> calls;
+        std::list<Graph>      graphs;
+        for (const Team &team : {rank.world, other}) {
+            const auto first = calls.size();
+            for (const ucc_coll_type_t type : all_collectives())
+                calls.emplace_back(gpu_shape(random, type, 3, calls.size() % 3 ? 300 : 150000),
+                                   team, memory, memory);
+            graphs.emplace_back([&] {
+                for (auto call = std::next(calls.begin(), first); call != calls.end(); call++)
+                    ASSERT_OK(enqueue(team, call->args));
+            });
+            rank.meet();
+        }
+        for (unsigned round = 1; round <= 3; round++) {
+            Collective between(small_sum, rank.world, memory, memory);
+            for (Collective &call : calls)
+                call.refill(round);
+            graphs.front().replay();
+            ASSERT_OK(enqueue(rank.world, between.args));
+            graphs.back().replay();
+            check(rank, rank.world, small_sum);
+            ASSERT_OK(outcome(rank.world));
+            ASSERT_OK(outcome(other));
+            EXPECT_TRUE(between.correct());
+            for (const Collective &call : calls)
+                EXPECT_TRUE(call.correct()) << call.shape.text();
+        }
+    });
+}
+
+TEST_P(CudaEnqueued, SendsNeedOnlyTheirTwoRanksAndReplay)
+{
+    run(job(3), [](Rank &rank) {
+        const size_t                sizes[] = {0, 5, 70001, 1500000, 8, 4096};
+        std::vector<buffer_t>       buffers;
+        std::vector<ucc_coll_req_h> requests;
+        for (unsigned k = 0; k < 2 * std::size(sizes) && rank.id != 1; k++) {
+            const size_t bytes = sizes[k / 2];
+            buffers.push_back(buffer_alloc(BUFFER_CUDA, bytes + 1));
+            const tutti_transfer_args_t args = {buffers[k].data, bytes, UCC_MEMORY_TYPE_CUDA,
+                                                2 - rank.id, k / 2};
+            ASSERT_OK((k % 2 ? tutti_recv_init : tutti_send_init)(&args, &requests.emplace_back(),
+                                                                  rank.world.handle));
+        }
+        const auto all = [&] {
+            ASSERT_OK(tutti_requests_enqueue(requests.data(), requests.size(), own_stream()));
+        };
+        const Graph graph(all);
+        rank.meet();
+        for (unsigned round = 0; round < 3; round++) {
+            const auto text = [&](unsigned from, size_t k) {
+                std::string bytes(sizes[k / 2], 0);
+                for (size_t i = 0; i < bytes.size(); i++)
+                    bytes[i] = static_cast<char>(i % 251 + from + 3 * round + k / 2);
+                return bytes;
+            };
+            for (size_t k = 0; k < buffers.size(); k += 2)
+                buffer_write(&buffers[k], 0, text(rank.id, k).data(), sizes[k / 2]);
+            round == 1 ? all() : graph.replay();
+            ASSERT_OK(outcome(rank.world));
+            for (size_t k = 1; k < buffers.size(); k += 2) {
+                std::string got(sizes[k / 2], 0);
+                buffer_read(&buffers[k], 0, got.data(), got.size());
+                EXPECT_TRUE(text(2 - rank.id, k) == got) << got.size();
+            }
+        }
+        for (size_t k = 0; k < buffers.size(); k++) {
+            ucc_collective_finalize(requests[k]);
+            buffer_free(&buffers[k]);
+        }
+    });
+}
+
+TEST_P(CudaEnqueued, RanksThatDisagreeInAReplayAreBothShown)
+{
+    run(noisy(job(2)), [](Rank &rank) {
+        GpuMemory   memory;
+        Collective  call({UCC_COLL_TYPE_ALLREDUCE, 10 + rank.id}, rank.world, memory, memory);
+        const Graph graph([&] { ASSERT_OK(enqueue(rank.world, call.args)); });
+        rank.meet();
+        graph.replay();
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM, outcome(rank.world));
+        EXPECT_TRUE(mentions(tutti_last_error(), {"disagree", "of 40 bytes", "of 44 bytes"}));
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM, enqueue(rank.world, call.args));
+        graph.replay();
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM, outcome(rank.world));
+        EXPECT_TRUE(call.in_bounds());
+    });
+}
+
+void set_up(const Rank &rank)
+{
+    ASSERT_OK(enqueue(rank.world, {.coll_type = UCC_COLL_TYPE_BARRIER}));
+    ASSERT_OK(outcome(rank.world));
+}
+
+TEST_P(CudaEnqueued, EachRankMayPostOrEnqueueEachCall)
+{
+    run(job(3), [](Rank &rank) {
+        GpuMemory             memory;
+        Random                random(rank.seed);
+        std::list<Collective> calls;
+        std::vector<bool>     posted;
+        set_up(rank);
+        for (unsigned k = 0; k < 27; k++) { /* Each rank enqueues, posts, or posts host memory. */
+            const unsigned way   = k / (rank.id == 0 ? 1 : rank.id == 1 ? 3 : 9) % 3;
+            Allocator     &where = way == 2 ? host_memory : memory;
+            calls.emplace_back(gpu_shape(random, all_collectives()[k % 16], 3, k % 2 ? 100 : 50000),
+                               rank.world, where, where);
+            posted.push_back(way);
+        }
+        rank.meet();
+        auto way = posted.begin();
+        for (Collective &call : calls)
+            ASSERT_OK(*way++ ? call.start() : enqueue(rank.world, call.args));
+        way = posted.begin();
+        for (Collective &call : calls)
+            ASSERT_OK(*way++ ? call.finish(rank) : UCC_OK);
+        ASSERT_OK(outcome(rank.world));
+        for (const Collective &call : calls)
+            EXPECT_TRUE(call.correct()) << call.shape.text();
+    });
+}
+
+TEST_P(CudaEnqueued, CallsOnTwoStreamsRunInTheirOrder)
+{
+    run(job(2), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective first(large_sum, rank.world, memory, memory);
+        Collective second(small_sum, rank.world, memory, memory);
+        CUstream   other;
+        ASSERT_CUDA(cuStreamCreate, &other, CU_STREAM_NON_BLOCKING);
+        set_up(rank);
+        const Obstacle kernel;
+        ASSERT_OK(enqueue(rank.world, first.args));
+        ASSERT_OK(enqueue(rank.world, second.args, other));
+        usleep(rank.id * 50000);
+        kernel.end();
+        ASSERT_OK(tutti_team_wait(rank.world.handle, INFINITY));
+        EXPECT_TRUE(first.correct() && second.correct());
+    });
+}
+
+TEST(CudaEnqueuedLedger, KeepsARankFromRunningFurtherAheadThanItRemembers)
+{
+    Job job = gpu_job(2).env("CUDA_DOUBLE_MPS", "1");
+    run_on_gpu(job, [](Rank &rank) {
+        ucc_coll_args_t barrier = {.coll_type = UCC_COLL_TYPE_BARRIER};
+        set_up(rank);
+        if (rank.id)
+            usleep(300000);
+        for (unsigned k = 0; k < 600; k++)
+            ASSERT_OK(rank.id && k % 100 == 0 ? rank.call(rank.world, barrier)
+                                              : enqueue(rank.world, barrier));
+        ASSERT_OK(outcome(rank.world));
+    });
+}
+
+TEST_P(CudaEnqueued, ARankThatPostsAnotherCallEndsItsPeersKernel)
+{
+    run(noisy(job(2)), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective call(small_sum, rank.world, memory, memory);
+        set_up(rank);
+        EXPECT_OK(rank.id ? UCC_OK : enqueue(rank.world, call.args));
+        EXPECT_EQ(UCC_ERR_INVALID_PARAM,
+                  rank.id ? rank.call(rank.world, {.coll_type = UCC_COLL_TYPE_BARRIER})
+                          : outcome(rank.world));
+        EXPECT_TRUE(mentions(tutti_last_error(), {"disagree", "barrier", "allreduce"}));
+        rank.meet();
+    });
+}
+
+TEST_P(CudaEnqueued, ARankThatRefusesACallEndsItsPeersKernel)
+{
+    run(noisy(job(2)), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective call(small_sum, rank.world, memory, memory);
+        set_up(rank);
+        EXPECT_OK(rank.id ? UCC_OK : enqueue(rank.world, call.args));
+        rank.meet();
+        call.args.op = UCC_OP_LAST;
+        EXPECT_EQ(rank.id ? UCC_ERR_INVALID_PARAM : UCC_ERR_IO_ERROR,
+                  rank.id ? call.start() : outcome(rank.world));
+        EXPECT_TRUE(rank.id || mentions(tutti_last_error(), {"rank 1", "refused"}));
+        rank.meet();
+    });
+}
+
+/* Rank 1 does `instead` of its replay. */
+void expect_replay_to_fail(Job job, double timeout, const std::function<void(Rank &)> &instead,
+                           ucc_status_t status, const char *cause)
+{
+    for (const Shape &shape : {small_sum, large_sum}) {
+        run_on_gpu(job, [&](Rank &rank) {
+            GpuMemory  memory;
+            Collective call(shape, rank.world, memory, memory);
+            call.args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
+            call.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
+            call.args.timeout       = timeout;
+            ucc_coll_args_t barrier = {.coll_type = UCC_COLL_TYPE_BARRIER};
+            ASSERT_OK(enqueue(rank.world, barrier));
+            const Graph graph([&] {
+                for (unsigned k = 0; k < 20; k++)
+                    ASSERT_OK(enqueue(rank.world, call.args));
+            });
+            ASSERT_OK(outcome(rank.world));
+            rank.meet();
+            const double start = now();
+            if (rank.id == 1) {
+                instead(rank);
+            } else {
+                graph.replay();
+                EXPECT_EQ(status, outcome(rank.world));
+                EXPECT_LT(now() - start, on_real_gpu() ? 1.2 : 5.0);
+                EXPECT_TRUE(mentions(tutti_last_error(), {"rank 1", cause}));
+            }
+            rank.meet(false);
+        });
+    }
+}
+
+TEST_P(CudaEnqueued, ADeathEndsAReplay)
+{
+    expect_replay_to_fail(
+        noisy(job(3)), 100, [](Rank &rank) { rank.vanish(); }, UCC_ERR_IO_ERROR, "has died");
+}
+
+TEST_P(CudaEnqueued, AnAbortEndsAReplay)
+{
+    expect_replay_to_fail(
+        noisy(job(3)), 100,
+        [](Rank &rank) {
+            usleep(100000);
+            tutti_team_abort(rank.world.handle, "enough");
+        },
+        UCC_ERR_IO_ERROR, "aborted it: enough");
+}
+
+TEST_P(CudaEnqueued, ALivePeerIsAwaitedUntilTheTimeout)
+{
+    expect_replay_to_fail(
+        noisy(job(2)), 0.3, [](Rank &) {}, UCC_ERR_TIMED_OUT, "after 0.3 s");
+}
+
+TEST_P(CudaEnqueued, ALatePeerIsNamedAndTheCallGoesOn)
+{
+    run(noisy(job(2)).env("UCC_LATE_WARNING", "0.3"), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective call(small_sum, rank.world, memory, memory);
+        set_up(rank);
+        ASSERT_OK(rank.id ? UCC_OK : enqueue(rank.world, call.args));
+        while (!rank.id && !mentions(rank.said(), {"enqueued call for rank 1, and waits on"}))
+            rank.poll_for(0.02);
+        rank.meet();
+        ASSERT_OK(rank.id ? enqueue(rank.world, call.args) : UCC_OK);
+        ASSERT_OK(outcome(rank.world));
+        EXPECT_TRUE(call.correct());
+    });
+}
+
+TEST(CudaEnqueuedSetUp, IsRefusedOnAllRanksIfOneCannotMapAPeer)
+{
+    ONLY_ON_THE_DOUBLE("fail a call of the driver");
+    run_on_gpu(3, [](Rank &rank) {
+        ucc_coll_args_t args = {.coll_type = UCC_COLL_TYPE_BARRIER};
+        ucc_coll_req_h  request;
+        ucc_status_t    status;
+        if (rank.id == 1)
+            DRIVER(cuda_double_fail)("cuIpcOpenMemHandle", 1);
+        ASSERT_OK(ucc_collective_init(&args, &request, rank.world.handle));
+        while ((status = tutti_request_prepare(request, own_stream(), nullptr)) == UCC_INPROGRESS)
+            rank.poll();
+        EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, status);
+        EXPECT_TRUE(mentions(tutti_last_error(), {"rank 1 cannot map"}));
+        ASSERT_OK(ucc_collective_post(request));
+        ASSERT_OK(rank.wait(request));
+        ucc_collective_finalize(request);
+    });
+}
+
+TEST(CudaEnqueuedSetUp, LeavesACallToTheHostIfAPeerHasPostedItWithoutAGpu)
+{
+    run_on_gpu(2, [](Rank &rank) {
+        GpuMemory      memory;
+        Allocator     &where = rank.id ? host_memory : memory;
+        Collective     call(small_sum, rank.world, where, where);
+        ucc_coll_req_h request;
+        ucc_status_t   status = UCC_ERR_NOT_SUPPORTED;
+        ASSERT_OK(ucc_collective_init(&call.args, &request, rank.world.handle));
+        while (!rank.id &&
+               (status = tutti_request_prepare(request, own_stream(), nullptr)) == UCC_INPROGRESS)
+            rank.poll();
+        EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, status);
+        ASSERT_OK(ucc_collective_post(request));
+        ASSERT_OK(rank.wait(request));
+        EXPECT_TRUE(call.correct());
+        ucc_collective_finalize(request);
+    });
+}
+
+TEST(CudaEnqueuedSetUp, PeersMapALargeBufferOnceAndLetGoWhenItIsFreed)
+{
+    ONLY_ON_THE_DOUBLE("count mappings");
+    run_on_gpu(2, [](Rank &rank) {
+        const auto await = [&](const char *function, unsigned count) {
+            while (DRIVER(cuda_double_calls)(function) < count)
+                rank.poll();
+            rank.meet();
+            EXPECT_EQ(count, DRIVER(cuda_double_calls)(function));
+        };
+        {
+            GpuMemory  memory;
+            Collective call(large_sum, rank.world, memory, memory);
+            for (unsigned round = 0; round < 3; round++) {
+                ASSERT_OK(enqueue(rank.world, call.args));
+                ASSERT_OK(outcome(rank.world));
+                await("cuIpcOpenMemHandle", 3); /* The region, the source and the destination. */
+            }
+        }
+        await("cuIpcCloseMemHandle", 2);
+    });
+}
+
+} // namespace
