@@ -152,13 +152,14 @@ ncclResult_t comm_check(comm_t *comm, const char *caller)
 ncclResult_t comm_close(comm_t *comm, bool abort)
 {
     pthread_mutex_lock(&comm->lock);
-    if (abort && (comm_poll(comm) || comm->inside))
+    if (abort && (comm_poll(comm) || comm->inside || comm->has_enqueued))
         comm_fail_locked(comm, ERROR_USAGE, NULL, "the program called ncclCommAbort");
     comm_drain_locked(comm);
     const bool         told   = abort || comm->error_seen || comm->revoked;
     const ncclResult_t result = told ? ncclSuccess : error_publish(comm->status, comm->error);
     if (comm->team)
         ucc_team_destroy(comm->team);
+    device_free_side(&comm->side);
     context_drop(comm->context);
     comm->team = NULL;
     comm_fail_locked(comm, ERROR_USAGE, NULL,

@@ -1,8 +1,9 @@
 /* A communicator: a team, and its first error.
  *
- * A call becomes an op (calls.c). When its group ends, the caller posts each op after a mark on its
- * stream, and waits until it has ended or the GPU can end it by itself (group.c). The library's
- * progress thread does the rest. */
+ * A call becomes an op (calls.c). When its group ends, the caller enqueues each op on its stream,
+ * where the library advises that. It posts any other after a mark on the stream, and waits until it
+ * has ended or the GPU can end it by itself (group.c). The library's progress thread does the rest.
+ */
 #ifndef TUTTI_NCCL_COMM_H
 #define TUTTI_NCCL_COMM_H
 
@@ -28,14 +29,16 @@ typedef struct comm {
     bool        blocking;
 
     /* The calling thread's. */
-    scalar_t *scalars; /* Of ncclRedOpCreatePreMulSum. */
-    uint64_t *shrinks; /* A hash of each one's members. */
-    size_t    n_scalars, n_shrinks, splits;
+    scalar_t     *scalars; /* Of ncclRedOpCreatePreMulSum. */
+    uint64_t     *shrinks; /* A hash of each one's members. */
+    size_t        n_scalars, n_shrinks, splits;
+    side_stream_t side;
 
     /* Fixed once `ready`. */
     uint32_t rank, size;
     uint64_t id;
     char     name[COMM_NAME_BYTES];
+    bool     can_enqueue;
 
     pthread_mutex_t lock;    /* Guards the rest. */
     context_t      *context; /* These two stay while a thread is inside. */
@@ -45,6 +48,7 @@ typedef struct comm {
     ucc_status_t status;
     char         error[ERROR_TEXT_BYTES];
     bool         error_seen, revoked;
+    atomic_bool  has_enqueued;  /* So a graph may be replaying its calls. */
     atomic_bool  ready, failed; /* These may also be read without the lock. */
 
     uint32_t endpoints[]; /* Each rank's place in the context. Fixed once `ready`. */

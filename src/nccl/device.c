@@ -71,6 +71,57 @@ ucc_status_t device_follow(const device_t *device, void *stream, const tutti_mar
     return status;
 }
 
+/* A rank without a GPU takes part too, so that its peers learn of that. */
+ucc_status_t device_prepare(const device_t *device, ucc_coll_req_h request, void *stream,
+                            tutti_advice_t *advice)
+{
+    ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
+    if (status == UCC_OK) {
+        status = tutti_request_prepare(request, stream, advice);
+        if (device->context)
+            device_leave();
+    }
+    return status;
+}
+
+ucc_status_t device_enqueue(const device_t *device, const ucc_coll_req_h *requests, size_t count,
+                            void *stream)
+{
+    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
+    if (status == UCC_OK) {
+        status = tutti_requests_enqueue(requests, count, stream);
+        device_leave();
+    }
+    return status;
+}
+
+ucc_status_t device_join(const device_t *device, side_stream_t *side, void *stream, bool back)
+{
+    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
+    if (status != UCC_OK)
+        return status;
+    if (!side->stream)
+        status = CUDA_CALL(cuStreamCreateWithPriority, (CUstream *)&side->stream,
+                           CU_STREAM_NON_BLOCKING, 0);
+    if (status == UCC_OK && !side->event)
+        status = CUDA_CALL(cuEventCreate, (CUevent *)&side->event, CU_EVENT_DISABLE_TIMING);
+    if (status == UCC_OK)
+        status = CUDA_CALL(cuEventRecord, side->event, back ? side->stream : stream);
+    if (status == UCC_OK)
+        status = CUDA_CALL(cuStreamWaitEvent, back ? stream : side->stream, side->event, 0);
+    device_leave();
+    return status;
+}
+
+void device_free_side(side_stream_t *side)
+{
+    if (side->event)
+        cuda_driver.cuEventDestroy(side->event);
+    if (side->stream)
+        cuda_driver.cuStreamDestroy(side->stream);
+    *side = (side_stream_t){0};
+}
+
 ucc_status_t device_read(const device_t *device, void *stream, void *dst, const void *src,
                          size_t bytes)
 {

@@ -11,7 +11,9 @@ typedef struct group_call {
     op_t           op;    /* Its `name` is NULL if there is none, */
     setup_args_t   setup; /* and so is this one's `caller`. */
     tutti_mark_t   after;
-    bool           entered;
+    bool           entered, started;
+    bool           enqueues;
+    bool           aside; /* It is enqueued on its communicator's side stream. */
     ucc_coll_req_h request;
 } group_call_t;
 
@@ -74,7 +76,7 @@ static ucc_status_t group_prepare(void)
     {
         if (group_names_itself(call) && (status = group_check_own_message(call)) != UCC_OK)
             return status;
-        if (!call->op.name || !call->comm->device.context)
+        if (!call->op.name || !call->comm->device.context || call->comm->can_enqueue)
             continue;
         if (marked && marked->comm == call->comm && marked->op.stream == call->op.stream)
             call->after = marked->after;
@@ -104,7 +106,17 @@ static ucc_status_t group_premultiply(const group_call_t *call, scalar_t *scalar
                : status;
 }
 
-static ucc_status_t group_post(group_call_t *call)
+/* To enqueue a collective behind one that is posted, we would have to wait for the peers. */
+static bool group_follows_post(const group_call_t *call)
+{
+    for (const group_call_t *other = call; call->op.kind == OP_COLLECTIVE && other-- > group.calls;)
+        if (other->entered && other->comm == call->comm && other->op.kind == OP_COLLECTIVE)
+            return !other->enqueues;
+    return false;
+}
+
+/* Makes its request, and finds out which way that goes. */
+static ucc_status_t group_init(group_call_t *call)
 {
     op_t                       *op      = &call->op;
     const tutti_transfer_args_t message = {.buffer   = op->args.src.info.buffer,
@@ -120,9 +132,104 @@ static ucc_status_t group_post(group_call_t *call)
                               : ucc_collective_init(&op->args, &call->request, team);
     if (status == UCC_OK && op->scalar.bytes)
         status = group_premultiply(call, &op->scalar);
-    if (status == UCC_OK)
-        status = tutti_collective_post_after(call->request, &call->after);
+    if (status != UCC_OK || !call->comm->can_enqueue)
+        return status;
+    tutti_advice_t advice = TUTTI_ADVICE_POST;
+    status                = device_prepare(&call->comm->device, call->request, op->stream, &advice);
+    if (status < 0 && status != UCC_ERR_NOT_SUPPORTED)
+        return status;
+    if ((call->enqueues = advice != TUTTI_ADVICE_POST && !group_follows_post(call))) {
+        call->comm->has_enqueued = true;
+        return UCC_OK;
+    }
+    return device_mark(&call->comm->device, op->stream, &call->after);
+}
+
+/* A communicator's calls run on one stream, and must not wait there behind another's. */
+static bool group_needs_side(const group_call_t *call)
+{
+    GROUP_EACH(other)
+    {
+        if (other->enqueues && other->comm->device.context == call->comm->device.context &&
+            (other->comm == call->comm) != (other->op.stream == call->op.stream))
+            return true;
+    }
+    return false;
+}
+
+static ucc_status_t group_fork(group_call_t *call)
+{
+    if (!call->enqueues || call->aside || !group_needs_side(call))
+        return UCC_OK;
+    GROUP_EACH(other)
+    {
+        other->aside |= other->enqueues && other->comm == call->comm;
+    }
+    ucc_status_t status = UCC_OK;
+    GROUP_EACH(other)
+    {
+        if (status == UCC_OK && other->aside && other->comm == call->comm)
+            status = device_join(&call->comm->device, &call->comm->side, other->op.stream, false);
+    }
+    return status;
+}
+
+static ucc_status_t group_enqueue(const group_call_t *call, const ucc_coll_req_h *requests,
+                                  size_t count)
+{
+    return device_enqueue(&call->comm->device, requests, count,
+                          call->aside ? call->comm->side.stream : call->op.stream);
+}
+
+static ucc_status_t group_post(group_call_t *call)
+{
+    if (call->enqueues)
+        return call->op.kind == OP_COLLECTIVE ? group_enqueue(call, &call->request, 1) : UCC_OK;
+    const ucc_status_t status = tutti_collective_post_after(call->request, &call->after);
     return status == UCC_OK ? tutti_request_detach(call->request) : status;
+}
+
+static bool group_enqueues_message(const group_call_t *call, const comm_t *comm)
+{
+    return call->enqueues && call->op.kind != OP_COLLECTIVE && call->comm == comm;
+}
+
+/* The first message of a communicator takes the others along. */
+static ucc_status_t group_enqueue_messages(group_call_t *call)
+{
+    if (!group_enqueues_message(call, call->comm))
+        return UCC_OK;
+    for (const group_call_t *other = call; other-- > group.calls;)
+        if (group_enqueues_message(other, call->comm))
+            return UCC_OK;
+    ucc_coll_req_h *requests = calloc(group.n_calls, sizeof(ucc_coll_req_h));
+    size_t          count    = 0;
+    if (!requests)
+        return error_no_memory("a group's messages");
+    GROUP_EACH(other)
+    {
+        if (group_enqueues_message(other, call->comm))
+            requests[count++] = other->request;
+    }
+    const ucc_status_t status = group_enqueue(call, requests, count);
+    free(requests);
+    return status;
+}
+
+static ucc_status_t group_join(group_call_t *call)
+{
+    return call->aside ? device_join(&call->comm->device, &call->comm->side, call->op.stream, true)
+                       : UCC_OK;
+}
+
+static void group_take_step(ucc_status_t (*step)(group_call_t *))
+{
+    ucc_status_t status;
+    GROUP_EACH(call)
+    {
+        if (call->entered && !call->comm->failed && (status = step(call)) != UCC_OK)
+            comm_fail(call->comm, status, call->op.name, tutti_last_error());
+    }
 }
 
 /* As in NCCL, each stream that the group has on a communicator waits for all its ops there. */
@@ -151,15 +258,24 @@ static ncclResult_t group_run(void)
     ucc_status_t status;
     GROUP_EACH(call)
     {
+        call->entered = call->op.name && comm_enter(call->comm);
+    }
+    group_take_step(group_init);
+    group_take_step(group_fork);
+    GROUP_EACH(call)
+    {
         if (call->setup.caller)
             setup_start(&call->setup);
-        else if ((call->entered = call->op.name && comm_enter(call->comm)) &&
+        else if ((call->started = call->entered && !call->comm->failed) &&
                  (status = group_post(call)) != UCC_OK)
             comm_fail(call->comm, status, call->op.name, tutti_last_error());
     }
+    group_take_step(group_enqueue_messages);
+    group_take_step(group_join);
     GROUP_EACH(call)
     {
-        if (call->request && call->comm->blocking && (status = group_wait(call)) != UCC_OK)
+        if (call->started && !call->enqueues && call->comm->blocking &&
+            (status = group_wait(call)) != UCC_OK)
             comm_fail(call->comm, status, call->op.name, tutti_last_error());
         if (call->request)
             ucc_collective_finalize(call->request);

@@ -21,7 +21,7 @@ TEST_P(CudaNccl, SurvivorsOfADeathGetItsRankAndShrink)
         EXPECT_REFUSAL(
             ncclRemoteError,
             outcome(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream()), comm),
-            "ncclAllReduce", "rank 1");
+            mode == Mode::Host ? "ncclAllReduce" : "has died", "rank 1");
         EXPECT_EQ(ncclRemoteError, ncclBcast(data, 1, ncclInt, 0, comm, stream()));
         ASSERT_NCCL(ncclCommShrink(comm, &dead, 1, &rest, nullptr, NCCL_SHRINK_ABORT));
         ASSERT_NCCL(ncclCommAbort(std::exchange(comm, rest)));
@@ -43,15 +43,16 @@ TEST_P(CudaNccl, AnAbortFreesTheRankAndFailsThoseThatWaitForIt)
             });
             ncclGroupStart();
             ASSERT_NCCL(ncclRecv(data, LARGE, ncclInt, 2, comm, stream()));
-            rank.word(0) = 1;
-            EXPECT_EQ(ncclInvalidUsage, ncclGroupEnd());
+            rank.word(0)              = 1;
+            const ncclResult_t result = ncclGroupEnd(); /* It may have been enqueued. */
+            EXPECT_TRUE(result == ncclInvalidUsage || (mode == Mode::Gpu && result == ncclSuccess));
             synchronize();
             watchdog.join();
             comm = nullptr;
         } else if (me == 1) {
             EXPECT_REFUSAL(ncclRemoteError,
-                           outcome(ncclRecv(data, 1, ncclInt, 0, comm, stream()), comm), "ncclRecv",
-                           "rank 0", "ncclCommAbort");
+                           outcome(ncclRecv(data, 1, ncclInt, 0, comm, stream()), comm), "rank 0",
+                           "ncclCommAbort");
         }
         rank.meet();
     });
@@ -163,25 +164,26 @@ TEST(CudaNcclStreams, AProcessMayExitAsSoonAsItsCallHasReturned)
 
 TEST(CudaNcclStreams, AProcessMayExitWhileACallWaitsForAPeer)
 {
-    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
-        static ncclComm_t     eager; /* These two stay for the leak check. */
-        static const Array<> &data   = *new Array(Ints{1});
-        ncclConfig_t          config = nonblocking();
-        const ncclResult_t    result = ncclCommSplit(comm, 0, me, &eager, &config);
-        ASSERT_NCCL(result == ncclInProgress ? settle(eager) : result);
-        rank.meet();
-        if (me == 0) {
-            EXPECT_EQ(ncclInProgress, ncclRecv(data, 1, ncclInt, 1, eager, stream()));
-            return;
-        }
-        while (!rank.gone(0))
-            usleep(1000);
-        ncclRecv(data, 1, ncclInt, 0, eager, stream());
-        EXPECT_REFUSAL(ncclRemoteError, settle(eager), "rank 0");
-        /* Its abort or its goodbye may come first. Had its call stayed open, neither would. */
-        EXPECT_FALSE(mentions(ncclGetLastError(nullptr), {"has died"}));
-        ASSERT_NCCL(ncclCommAbort(eager));
-    });
+    run(noisy(nccl_job(2, Mode::Gpu).env("CUDA_DOUBLE_MPS", "1")),
+        [](Rank &rank, ncclComm_t &comm, int me) {
+            static ncclComm_t     eager; /* These two stay for the leak check. */
+            static const Array<> &data   = *new Array(Ints{1});
+            ncclConfig_t          config = nonblocking();
+            const ncclResult_t    result = ncclCommSplit(comm, 0, me, &eager, &config);
+            ASSERT_NCCL(result == ncclInProgress ? settle(eager) : result);
+            rank.meet();
+            if (me == 0) {
+                EXPECT_EQ(ncclInProgress, ncclRecv(data, 1, ncclInt, 1, eager, stream()));
+                return;
+            }
+            while (!rank.gone(0))
+                usleep(1000);
+            ncclRecv(data, 1, ncclInt, 0, eager, stream());
+            EXPECT_REFUSAL(ncclRemoteError, settle(eager), "rank 0");
+            /* Its abort or its goodbye may come first. Had its call stayed open, neither would. */
+            EXPECT_FALSE(mentions(ncclGetLastError(nullptr), {"has died"}));
+            ASSERT_NCCL(ncclCommAbort(eager));
+        });
 }
 
 } // namespace

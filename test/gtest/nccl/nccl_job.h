@@ -194,7 +194,10 @@ inline void warm_up(ncclComm_t comm, const Array<> &data)
 class CudaNccl : public testing::TestWithParam<Mode>
 {
 protected:
-    static Job job(unsigned ranks) { return nccl_job(ranks, GetParam()); }
+    static Job job(unsigned ranks)
+    {
+        return nccl_job(ranks, GetParam()).env("CUDA_DOUBLE_MPS", "1");
+    }
 };
 
 #endif

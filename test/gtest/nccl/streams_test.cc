@@ -1,5 +1,6 @@
 /* NCCL calls keep their place in their streams. */
 #if __has_include(<nccl.h>)
+#include "../cuda/graph.h"
 #include "nccl_job.h"
 
 namespace
@@ -60,19 +61,68 @@ TEST(CudaNcclStreams, AGroupOnTwoStreamsFollowsBoth)
     });
 }
 
-TEST(CudaNcclStreams, GraphCaptureIsRefusedAndTheCommunicatorStays)
+TEST(CudaNcclStreams, AGraphOfCollectivesAndMessagesReplays)
 {
-    run(noisy(nccl_job(1, Mode::Gpu)), [](Rank &, ncclComm_t comm, int) {
-        void   *data;
-        CUgraph graph;
-        ASSERT_NCCL(ncclMemAlloc(&data, 4));
-        expect_member(comm, 0, 1);
-        ASSERT_CUDA(cuStreamBeginCapture, stream(), CU_STREAM_CAPTURE_MODE_GLOBAL);
-        EXPECT_REFUSAL(ncclInvalidUsage, ncclBcast(data, 1, ncclInt, 0, comm, stream()),
-                       "graph capture");
-        ASSERT_CUDA(cuStreamEndCapture, stream(), &graph);
-        expect_member(comm, 0, 1);
-        ASSERT_NCCL(ncclMemFree(data));
+    for (const int size : {1, 3}) {
+        run(nccl_job(size, Mode::Gpu), [size](Rank &, ncclComm_t comm, int me) {
+            const Array data(ramp(LARGE, 0)), moved(ramp(LARGE, 1)), first(Ints{me + 1});
+            const Array copy(Ints{0});
+            const Graph graph([&] {
+                ASSERT_NCCL(ncclAllReduce(data, data, LARGE, ncclInt, ncclSum, comm, stream()));
+                ASSERT_NCCL(ncclBroadcast(first, copy, 1, ncclInt, 0, comm, stream()));
+                ncclGroupStart();
+                ASSERT_NCCL(ncclSend(data, LARGE, ncclInt, (me + 1) % size, comm, stream()));
+                ASSERT_NCCL(
+                    ncclRecv(moved, LARGE, ncclInt, (me + size - 1) % size, comm, stream()));
+                ASSERT_NCCL(ncclGroupEnd());
+            });
+            graph.replay();
+            expect_member(comm, me, size);
+            graph.replay();
+            EXPECT_TRUE(times(size * size, ramp(LARGE, 0)) == moved.read());
+            EXPECT_EQ(Ints{1}, copy.read());
+        });
+    }
+}
+
+TEST(CudaNcclStreams, OneThreadCapturesAllRanksOnOneStream)
+{
+    run_bare(nccl_job(1, Mode::Gpu), [](Rank &) {
+        ncclComm_t  comms[2];
+        const int   devices[] = {0, 0};
+        const Array first(Ints{1, 2}), second(Ints{10, 20});
+        ASSERT_NCCL(ncclCommInitAll(comms, 2, devices));
+        const Graph graph([&] {
+            ncclGroupStart();
+            ASSERT_NCCL(ncclAllReduce(first, first, 2, ncclInt, ncclSum, comms[0], stream()));
+            ASSERT_NCCL(ncclAllReduce(second, second, 2, ncclInt, ncclSum, comms[1], stream()));
+            ASSERT_NCCL(ncclGroupEnd());
+        });
+        graph.replay();
+        graph.replay();
+        EXPECT_EQ((Ints{22, 44}), second.read());
+        ASSERT_NCCL(ncclCommDestroy(comms[0]));
+        ASSERT_NCCL(ncclCommDestroy(comms[1]));
+    });
+}
+
+TEST(CudaNcclStreams, AnAbortEndsAReplayThatWaitsForAPeer)
+{
+    run(noisy(nccl_job(2, Mode::Gpu)), [](Rank &rank, ncclComm_t &comm, int me) {
+        const Array data(Ints{1});
+        const Graph graph(
+            [&] { ASSERT_NCCL(ncclAllReduce(data, data, 1, ncclInt, ncclSum, comm, stream())); });
+        rank.meet();
+        if (me == 0) {
+            graph.replay();
+            ASSERT_NCCL(ncclCommAbort(std::exchange(comm, nullptr)));
+            synchronize();
+        }
+        rank.meet();
+        if (me == 1) {
+            graph.replay();
+            EXPECT_REFUSAL(ncclRemoteError, outcome(ncclSuccess, comm), "rank 0", "ncclCommAbort");
+        }
     });
 }
 
@@ -94,6 +144,10 @@ TEST(CudaNcclStreams, EachRankOfAThreadWorksOnItsOwnGpu)
             ASSERT_NCCL(ncclAllReduce(data, data, 2, ncclInt, ncclSum, comms[r], nullptr));
         }
         ASSERT_NCCL(ncclGroupEnd());
+        for (const int device : {0, 1}) {
+            gpu_open(device);
+            ASSERT_CUDA(cuStreamSynchronize, nullptr);
+        }
         EXPECT_EQ((Ints{11, 22}), first.read());
         EXPECT_EQ((Ints{11, 22}), second.read());
         ASSERT_NCCL(ncclCommDestroy(comms[0]));
