@@ -80,11 +80,14 @@ public:
 
     c10d::ErrorType getError() override
     {
+        team_->read_health();
         const ucc_status_t status = team_->status;
         return status == UCC_OK              ? c10d::ErrorType::SUCCESS
                : status == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
                                              : c10d::ErrorType::COMM_ERROR;
     }
+
+    void check_health() { team_->check_health(); }
 
     void abort() override { team_->abort("its process group was aborted"); }
 
@@ -522,7 +525,6 @@ private:
         if (type != Type::SEND && type != Type::RECV)
             (Futures::nested ? Futures::nested : team_->futures)->await_gpu_callbacks();
         team_->check_health();
-        team_->reap();
         /* PyTorch describes a group only after it has made it. */
         if (!works_ && !pg_desc_.empty() && pg_desc_ != "undefined")
             check(tutti_team_set_name(team_->handle, pg_desc_.c_str(), job_ranks_.data()));
@@ -541,6 +543,8 @@ private:
             add_calls(*work);
         }
         work->follow_stream();
+        if (!work->is_captured()) /* It asks after events, which would spoil a capture. */
+            team_->reap();
         return batch_ ? nullptr : work->start(options.asyncOp);
     }
 

@@ -19,6 +19,7 @@ PYBIND11_MODULE(_backend, module)
     /* Of a backend that can split, PyTorch also expects the two attributes. */
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::getBackendOptions)
+        .def("check", &Backend::check_health, py::call_guard<py::gil_scoped_release>())
         .def("perform_nocolor_split", [](const Backend &, const py::object & /* device */) {});
 
     module.def("create", [](const c10d::DistributedBackendOptions &group) {

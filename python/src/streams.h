@@ -27,16 +27,43 @@ class DriverStream
 public:
     explicit DriverStream(c10::Stream stream) : guard_(stream)
     {
-        /* The runtime gives a thread its context only at the first call that needs one. */
-        static thread_local c10::DeviceIndex bound = -1;
-        if (std::exchange(bound, stream.device_index()) != stream.device_index())
-            stream.query();
 #if TUTTI_HAS_NATIVE_HANDLE
         handle_ = stream.native_handle();
 #else
         TORCH_CHECK(aoti_torch_get_current_cuda_stream &&
                     !aoti_torch_get_current_cuda_stream(stream.device_index(), &handle_));
 #endif
+        /* The runtime gives a thread its context only at the first call that needs one. */
+        static thread_local c10::DeviceIndex bound = -1;
+        if (bound != stream.device_index() && !captures()) {
+            stream.query();
+            bound = stream.device_index();
+        }
+    }
+
+    /* The default stream never does. */
+    bool captures() const
+    {
+        int answer = false;
+        if (handle_)
+            check(tutti_stream_captures(handle_, &answer));
+        return answer;
+    }
+
+    /* The least that the library advises for any of them. */
+    tutti_advice_t advice(c10::ArrayRef<ucc_coll_req_h> requests) const
+    {
+        tutti_advice_t least = TUTTI_ADVICE_ENQUEUE, each;
+        for (ucc_coll_req_h request : requests) {
+            tutti_request_prepare(request, handle_, &each);
+            least = std::min(least, each);
+        }
+        return least;
+    }
+
+    void enqueue(c10::ArrayRef<ucc_coll_req_h> requests) const
+    {
+        check(tutti_requests_enqueue(requests.data(), requests.size(), handle_));
     }
 
     tutti_mark_t mark() const

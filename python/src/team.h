@@ -3,7 +3,9 @@
 #define TUTTI_TORCH_TEAM_H
 
 #include "futures.h"
+#include "streams.h"
 
+#include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <shared_mutex>
@@ -19,8 +21,11 @@ struct Operation : c10d::Work {
     virtual bool await(double seconds, bool to_the_end) = 0;
 };
 
-class Team
+class Team : public std::enable_shared_from_this<Team>
 {
+    /* For the program to read a replay's error, before it ends the process. */
+    static constexpr auto UNREAD_PATIENCE = 1s;
+
 public:
     /* Collectives come first, in their order. Then come sends and receives. */
     using Key = std::pair<bool, uint64_t>;
@@ -84,19 +89,65 @@ public:
         last_message_ = key.second;
     }
 
-    /* Throws if a call has failed after its wait, and `always` or nobody has been told. */
+    /* The stream of asynchronous calls, made to wait for `stream`. Unless it is `wanted`, it is
+     * `stream` itself while no such call runs. */
+    c10::Stream async_stream_after(c10::Stream stream, bool wanted)
+    {
+        const std::lock_guard lock(mutex_);
+        if (wanted && (!async_stream_ || async_stream_->device() != stream.device()))
+            async_stream_ = c10::impl::VirtualGuardImpl(stream.device_type())
+                                .getStreamFromGlobalPool(stream.device(), false);
+        if (!wanted && (!async_stream_ || async_stream_->device() != stream.device() ||
+                        async_stream_->query()))
+            return stream;
+        c10::Event event(stream.device_type());
+        event.record(stream);
+        event.block(*async_stream_);
+        return *async_stream_;
+    }
+
+    /* Returns whether a call has failed after its wait, and `always` or nobody has been told. */
+    bool read_health(bool always = true)
+    {
+        const ucc_status_t late = late_status();
+        return late < 0 && (status = late, !told_.exchange(true) || always);
+    }
+
     void check_health(bool always = true)
     {
-        const auto         lock = use();
-        const ucc_status_t late = handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
-        if (late < 0 && (status = late, !told_.exchange(true) || always))
+        if (read_health(always))
             fail(c10::str("a call has failed on the GPU after its wait had returned: ",
                           tutti_last_error()));
+    }
+
+    /* A graph's replay has no caller that could be told. So, as with NCCL, an error that nobody
+     * reads ends the process, unless the program has turned that off. */
+    void watch_replays()
+    {
+        const char *handling = getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING");
+        if (watched_.exchange(true) || (handling && strpbrk(handling, "02")))
+            return;
+        std::thread([weak = weak_from_this()] {
+            for (auto unread = 0ms;; std::this_thread::sleep_for(100ms)) {
+                const auto team = weak.lock();
+                if (!team || team->told_ || Futures::exiting)
+                    return;
+                if (team->late_status() < 0 && (unread += 100ms) > UNREAD_PATIENCE) {
+                    fprintf(stderr,
+                            "Tutti: a CUDA graph's call has failed, and the program has not asked "
+                            "why, so the process ends: %s\n",
+                            tutti_last_error());
+                    std::abort();
+                }
+            }
+        }).detach();
     }
 
     void abort(const char *reason)
     {
         const auto lock = use();
+        if (watched_)
+            told_ = true; /* The program knows why its replays end. */
         if (handle && !is_inherited())
             tutti_team_abort(handle, reason);
     }
@@ -122,6 +173,12 @@ public:
     const std::shared_ptr<Futures> futures = std::make_shared<Futures>();
 
 private:
+    ucc_status_t late_status()
+    {
+        const auto lock = use();
+        return handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
+    }
+
     /* Moves `key` on to the next operation. At the end, its number is 0. */
     c10::intrusive_ptr<Operation> next(Key &key)
     {
@@ -135,8 +192,10 @@ private:
     std::shared_ptr<ucc_context>                 context_    = share_context();
     std::shared_mutex                            closing_;
     std::atomic<bool>                            told_         = false;
+    std::atomic<bool>                            watched_      = false;
     std::atomic<uint64_t>                        last_message_ = 0;
-    std::mutex                                   mutex_; /* Guards the next. */
+    std::mutex                                   mutex_; /* Guards the rest. */
+    std::optional<c10::Stream>                   async_stream_;
     std::map<Key, c10::intrusive_ptr<Operation>> open_;
 };
 

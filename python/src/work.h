@@ -1,9 +1,12 @@
 /* One operation as PyTorch sees it: its tensors, their dense stand-ins, and its future.
  *
- * On a GPU its calls follow a mark on the caller's stream. Whoever comes first once they are ready
- * settles the work on a stream: that waits for their end, makes the copies and records an event,
- * for which other streams wait. No stream ever waits for the host, since a kernel's first launch
- * waits for all streams, and keeps the library from launching meanwhile. */
+ * On a GPU its calls are enqueued, where the library advises that: on the caller's stream, or if it
+ * is asynchronous on the team's. It is settled there at once: its copies follow, and an event, for
+ * which other streams wait.
+ *
+ * Otherwise they are posted after a mark on the caller's stream. Whoever comes first once they are
+ * ready settles the work on a stream. No stream ever waits for the host, since a kernel's first
+ * launch waits for all streams, and keeps the library from launching meanwhile. */
 #ifndef TUTTI_TORCH_WORK_H
 #define TUTTI_TORCH_WORK_H
 
@@ -128,22 +131,33 @@ public:
         if (!is_on_gpu())
             return;
         const c10::Stream stream = current_stream(*device_);
-        marks_.resize(requests_.size(), DriverStream(stream).mark());
-        one_stream_ &= stream_.value_or(stream) == stream;
-        stream_ = stream;
+        captured_                = DriverStream(stream).captures();
+        if (stream_.value_or(stream) != stream && !captured_) {
+            mark();
+            one_stream_ = false;
+        }
+        stream_   = stream;
+        followed_ = requests_.size();
     }
 
     c10::intrusive_ptr<Work> start(bool async)
     {
-        for (size_t i = 0; i < requests_.size(); i++)
-            check(i < marks_.size() ? tutti_collective_post_after(requests_[i], &marks_[i])
-                                    : ucc_collective_post(requests_[i]));
+        if (captured_)
+            return capture();
+        if (!enqueue(async)) {
+            mark();
+            for (size_t i = 0; i < requests_.size(); i++)
+                check(i < marks_.size() ? tutti_collective_post_after(requests_[i], &marks_[i])
+                                        : ucc_collective_post(requests_[i]));
+        }
         auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
         team_->keep({is_message_, number_}, self);
         if (!async)
             wait();
         return self;
     }
+
+    bool is_captured() const { return captured_; }
 
     double timeout =
         INFINITY; /* In seconds. A collective counts it from its call, a message from its wait. */
@@ -153,6 +167,8 @@ public:
     /* As with NCCL, only a wait with a limit holds the host until the GPU is done. */
     bool wait(Duration limit = kNoTimeout) override
     {
+        if (captured_)
+            return follow_capture();
         if (team_->is_inherited() && !c10d::Work::isCompleted())
             fail("a forked child cannot wait for its parent's work");
         if (limit == kNoTimeout)
@@ -180,15 +196,13 @@ public:
 
     bool isCompleted() override
     {
+        if (captured_)
+            return c10d::Work::isCompleted();
         if (!await(0, true))
             return false;
         settle(side_stream());
-        const c10::OptionalDeviceGuard guard(device_);
-        try {
-            if (event_ && !event_->query())
-                return false;
-        } catch (const c10::Error &) { /* The GPU has failed, which its next use will say. */
-        }
+        if (!event_has_come())
+            return false;
         let_go(); /* The GPU is done with them, so the allocator may hand them to any stream. */
         return true;
     }
@@ -209,8 +223,13 @@ public:
         future_ = c10::make_intrusive<c10::ivalue::Future>(
             c10::ListType::ofTensors(),
             is_on_gpu() ? std::vector<at::Device>{*device_} : std::vector<at::Device>{});
-        const bool alone = completed_ || is_message_;
+        const bool alone = (completed_ && !enqueued_) || is_message_;
         lock.unlock();
+        if (captured_) {
+            follow_capture();
+            future_->markCompleted(c10::IValue(results_));
+            return future_;
+        }
         const auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
         (alone             ? std::make_shared<Futures>()
          : Futures::nested ? Futures::nested
@@ -277,10 +296,106 @@ private:
         requests_.push_back(request);
     }
 
+    /* A collective follows the team's enqueued ones too, since they may share a tensor. */
+    void mark()
+    {
+        if (marks_.size() < followed_)
+            marks_.resize(
+                followed_,
+                DriverStream(is_message_ ? *stream_ : team_->async_stream_after(*stream_, false))
+                    .mark());
+    }
+
+    /* A message's peer may not know its size or its tag, and a barrier holds the host. */
+    bool enqueue(bool async)
+    {
+        if (!stream_ || !one_stream_ || is_message_ || has_barrier_ ||
+            DriverStream(*stream_).advice(requests_) <
+                (async ? TUTTI_ADVICE_ENQUEUE : TUTTI_ADVICE_IN_LINE))
+            return false;
+        const c10::Stream  stream = async ? team_->async_stream_after(*stream_, true) : *stream_;
+        const DriverStream driver(stream);
+        driver.enqueue(requests_);
+        settle_enqueued(stream, async);
+        return true;
+    }
+
+    /* `stream` is the current one. */
+    void settle_enqueued(c10::Stream stream, bool async)
+    {
+        const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+        for (const auto &[tensor, source] : copies_)
+            tensor.copy_(source);
+        if (async)
+            event_.emplace(stream.device_type()).record(stream);
+        enqueued_ = true;
+        finish();
+    }
+
+    bool event_has_come() const
+    try {
+        const c10::OptionalDeviceGuard guard(device_);
+        return !event_ || event_->query();
+    } catch (const c10::Error &) { /* The GPU has failed, which its next use will say. */
+        return true;
+    }
+
+    /* Messages that were started together must run together, as one may wait for another. So they
+     * are held until their thread waits for a captured work, or captures a collective. */
+    c10::intrusive_ptr<Work> capture()
+    {
+        auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+        team_->watch_replays();
+        if (!uncaptured_.empty() &&
+            (!is_message_ || uncaptured_[0]->team_ != team_ || uncaptured_[0]->stream_ != stream_))
+            enqueue_held();
+        uncaptured_.push_back(self);
+        if (!is_message_)
+            enqueue_held();
+        return self;
+    }
+
+    static void enqueue_held()
+    {
+        const auto                  works = std::exchange(uncaptured_, {});
+        std::vector<ucc_coll_req_h> requests;
+        if (works.empty())
+            return;
+        const c10::Stream  stream = *works[0]->stream_;
+        const DriverStream driver(stream);
+        if (!driver.captures())
+            fail("a send or receive was not waited for within its CUDA graph capture, so that "
+                 "graph lacks it");
+        for (const auto &work : works)
+            requests.insert(requests.end(), work->requests_.begin(), work->requests_.end());
+        driver.enqueue(requests);
+        for (const auto &work : works) {
+            work->settle_enqueued(stream, true);
+            work->copies_.clear();
+            work->held_.clear();
+        }
+    }
+
+    bool follow_capture()
+    {
+        enqueue_held();
+        if (!event_)
+            fail("a captured send or receive must be waited for by the thread that started it");
+        if (const c10::Stream stream = current_stream(*device_);
+            stream != stream_ && DriverStream(stream).captures())
+            event_->block(stream);
+        return true;
+    }
+
     /* As with Gloo, a barrier also waits for the collectives before it. */
     bool await(double most, bool to_the_end) override
     {
         tutti_mark_t end;
+        for (const auto since = Clock::now(); enqueued_ && to_the_end && !event_has_come();) {
+            if (seconds(Clock::now() - since) >= most)
+                return false;
+            std::this_thread::sleep_for(50us);
+        }
         for (ucc_coll_req_h request : requests_)
             if (const auto lock = team_->use();
                 (to_the_end ? tutti_request_wait(request, most)
@@ -367,12 +482,16 @@ private:
     const std::shared_ptr<Team>         team_;
     const uint64_t                      number_;
     c10::SmallVector<ucc_coll_req_h, 2> requests_;
-    c10::SmallVector<tutti_mark_t, 2>   marks_;  /* That the first requests follow. */
-    c10::SmallVector<Extent, 2>         inputs_; /* Of the call that is being put together. */
+    c10::SmallVector<tutti_mark_t, 2>   marks_;        /* That the first requests follow. */
+    size_t                              followed_ = 0; /* Those that follow some stream. */
+    c10::SmallVector<Extent, 2>         inputs_;       /* Of the call that is being put together. */
     std::optional<at::Device>           device_;
     std::optional<c10::Stream>          stream_;
     bool    one_stream_ = true, has_barrier_ = false, is_message_ = false;
+    bool    captured_ = false, enqueued_ = false;
     Tensors results_;
+
+    static inline thread_local std::vector<c10::intrusive_ptr<Work>> uncaptured_;
 
     std::mutex                settling_; /* Whoever settles the work sets the next. */
     std::optional<c10::Event> event_;

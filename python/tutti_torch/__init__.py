@@ -24,6 +24,13 @@ def use_mappable_memory(on: bool = True) -> None:
     _load().use_mappable_memory(on)
 
 
+def check(group: Any = None) -> None:
+    """Raises if one of the group's calls has failed on the GPU, as in a CUDA graph's replay."""
+    import torch.distributed
+
+    (group or torch.distributed.group.WORLD)._get_backend(torch.device("cuda")).check()
+
+
 @functools.cache
 def _load() -> ModuleType:
     import torch

@@ -19,7 +19,7 @@ constexpr c10::DeviceType     TYPE = c10::kPrivateUse1;
 constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);
 const c10::Device             DEVICE(TYPE, 0);
 
-enum Stream : c10::StreamId { MAIN, SIDE, HELD, STREAMS };
+enum Stream : c10::StreamId { MAIN, SIDE, ASYNC, HELD, STREAMS };
 thread_local c10::StreamId current = MAIN;
 
 void check(CUresult result)
@@ -66,7 +66,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     void             uncheckedSetDevice(c10::Device) const noexcept override {}
     c10::DeviceIndex deviceCount() const noexcept override { return 1; }
     c10::Stream      getStream(c10::Device) const override { return named(current); }
-    c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return named(SIDE); }
+    c10::Stream      getStreamFromGlobalPool(c10::Device, bool urgent) const override
+    {
+        return named(urgent ? SIDE : ASYNC);
+    }
 
     c10::Stream exchangeStream(c10::Stream stream) const override
     {

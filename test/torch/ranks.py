@@ -36,7 +36,8 @@ CUDA = [
     pytest.param("cuda-expandable", marks=needs_gpu),
     pytest.param("cuda-ahead", marks=needs_gpu),
 ]
-GPUS = [pytest.param("double", marks=needs_double), *CUDA]
+DOUBLES = [pytest.param(name, marks=needs_double) for name in ("double", "double-mps")]
+GPUS = [*DOUBLES, *CUDA]
 DEVICES = ["cpu", *GPUS]
 
 # PyTorch has renamed these.
@@ -59,15 +60,16 @@ def double():
 
 
 def open_device(name, rank):
+    os.environ["CUDA_DOUBLE_MPS"] = str(int(name == "double-mps"))
+    if name == "cuda-ahead":  # Every call is posted, and queued on the GPU at once.
+        os.environ.update(UCC_TL_CUDA_AHEAD_AFTER="0", UCC_TL_CUDA_ENQUEUE="captured")
     if name == "cpu":
         return torch.device("cpu")
-    if name == "double":
+    if name.startswith("double"):
         double()
         return torch.device("gpudouble", 0)
     if name == "cuda-expandable":
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    if name == "cuda-ahead":  # As if each rank had a GPU of its own.
-        os.environ["UCC_TL_CUDA_AHEAD_AFTER"] = "0"
     torch.cuda.set_device(rank % torch.cuda.device_count())
     return torch.device("cuda", torch.cuda.current_device())
 

@@ -5,10 +5,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import GPUS, TIMEOUT, on_ranks, place, same
+from ranks import CUDA, DOUBLES, TIMEOUT, on_ranks, place, same
 from torch.distributed.device_mesh import DeviceMesh
 
-pytestmark = pytest.mark.parametrize("device", GPUS[:2])
+pytestmark = pytest.mark.parametrize("device", [DOUBLES[0], CUDA[0]])
 
 
 def start(rank, size, store, device):

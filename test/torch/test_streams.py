@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import CUDA, GPUS, TIMEOUT, double, on_ranks, place, same, values
+from ranks import CUDA, DOUBLES, GPUS, TIMEOUT, double, on_ranks, place, same, values
 
 LENGTH = 300_000
 
@@ -39,7 +39,7 @@ def settle(device):
 
 @pytest.mark.parametrize("device", GPUS)
 @on_ranks(3)
-def test_a_call_waits_for_its_stream_and_keeps_its_place(rank, size, device):
+def test_a_call_waits_for_its_stream(rank, size, device):
     other = dist.new_group()
     total = sum(values(r, LENGTH) for r in range(size))
     source, first = place(values(rank, LENGTH), device), place(torch.zeros(LENGTH), device)
@@ -52,7 +52,7 @@ def test_a_call_waits_for_its_stream_and_keeps_its_place(rank, size, device):
         works += [dist.broadcast(host, 2, async_op=True)]
         other.barrier().wait()
         time.sleep(0.05)
-        assert not any(work.is_completed() for work in works)
+        assert not works[0].is_completed()
         other.barrier().wait()
     for work in works:
         work.wait()
@@ -120,11 +120,42 @@ def test_waiting_holds_the_stream_and_not_the_host(rank, size, device):
     same(copies, [2 * total, 4 * total])
 
 
+def set_up(device):
+    """The host runs a group's first call, during which its ranks set their GPUs up."""
+    dist.all_reduce(place(torch.zeros(1), device))
+    barrier()
+
+
+@pytest.mark.parametrize("device", [*DOUBLES, *CUDA[:2]])
+@on_ranks(2)
+def test_a_small_call_waits_for_no_peer(rank, size, store, device):
+    dist.init_process_group("tutti", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    tensor = place(values(rank, 99), device)
+    set_up(device)
+    store.wait(["made"] * rank)
+    dist.all_reduce(tensor)
+    dist.all_reduce(tensor)
+    store.set("made", "")
+    same(tensor, 2 * (values(0, 99) + values(1, 99)))
+
+
+@pytest.mark.parametrize("device", GPUS)
+@on_ranks(3)
+def test_a_rank_may_have_its_tensor_on_the_cpu(rank, size, device):
+    set_up(device)
+    for length in 9, LENGTH:
+        for host in range(size):
+            tensor = place(values(rank, length), "cpu" if rank == host else device)
+            dist.all_reduce(tensor)
+            same(tensor, sum(values(r, length) for r in range(size)))
+
+
 @pytest.mark.parametrize("device", GPUS)
 @on_ranks(2, quiet=False)
 def test_a_failure_after_the_wait_ends_the_group(rank, size, device):
     group = dist.new_group()
     dist.all_reduce(tensor := place(torch.ones(LENGTH), device), group=group)
+    barrier(group)
     options = dist.AllreduceOptions()
     options.timeout = timedelta(milliseconds=300)
     barrier()
@@ -170,15 +201,3 @@ def test_a_kernels_fault_reaches_every_rank(rank, size, store, device, faulty):
     while store.add("done", 0) < size:
         time.sleep(0.01)
     os._exit(0)  # PyTorch cannot free anything after such a fault.
-
-
-@pytest.mark.parametrize("device", CUDA[:1])
-@on_ranks(2, quiet=False)
-def test_graph_capture_is_refused_by_name(rank, size, device):
-    dist.all_reduce(tensor := torch.ones(9, device=device))
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        tensor.add_(1)
-        with pytest.raises(dist.DistBackendError, match="graph capture"):
-            dist.all_reduce(tensor)
-    dist.all_reduce(tensor)
-    same(tensor, torch.full([9], 4.0))

@@ -99,3 +99,24 @@ def test_dtensor_and_parallelism_in_two_dimensions(rank, size, device):
     model = fully_shard(network(device), mesh=mesh, mp_policy=policy)  # Replicas of shards.
     got = mean_gradients(model, [inputs[rank % 2]])
     torch.testing.assert_close([gradient.full_tensor() for gradient in got], due, rtol=0, atol=0.02)
+
+
+@on_ranks(3, quiet=False)
+def test_a_pipeline_schedule_gives_the_whole_models_gradients(rank, size, device):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    def layers():
+        torch.manual_seed(0)
+        return [nn.Sequential(nn.Linear(64, 64), nn.Tanh()).to(device) for _ in range(size)]
+
+    inputs, labels = (values(seed, 4096, 64).to(device) for seed in range(2))
+    whole, ours = layers(), layers()[rank]
+    schedule = Schedule1F1B(PipelineStage(ours, rank, size, device), 4, nn.functional.mse_loss)
+    optimizer = torch.optim.SGD([*ours.parameters(), *nn.Sequential(*whole).parameters()], lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        schedule.step(*[inputs][: rank == 0], target=labels if rank == size - 1 else None)
+        nn.functional.mse_loss(nn.Sequential(*whole)(inputs), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(ours[0].weight, whole[rank][0].weight)
+    assert not ours[0].weight.allclose(layers()[rank][0].weight)
