@@ -59,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="bench/compare",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         description="Times Tutti, its peers and the floor side by side. Lists take commas.",
-        epilog="modes:\n" + "\n".join(f"  {n:10} {mode.purpose}" for n, mode in MODES.items()),
+        epilog="modes:\n" + "\n".join(f"  {n:16} {mode.purpose}" for n, mode in MODES.items()),
     )
     add = parser.add_argument
     add("mode", nargs="?", default="cells", choices=MODES, metavar="MODE", help="default: cells")
@@ -67,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--before", type=Path, metavar="PREFIX", help="another Tutti, for the contender 'before'")
     add("-n", "--ranks", type=listed(Stage.parse), help="such as 2,4,8, or layouts: 2x4,3+1")
     add("-w", "--who", type=listed(one_of([*CONTENDERS])), help=", ".join(CONTENDERS))
-    add("-c", "--collectives", type=listed(one_of(MAIN + OTHERS)))
+    add("-c", "--collectives", type=listed(one_of([*MAIN, *OTHERS, "ring", "token", "fsdp"])))
     add("-s", "--sizes", type=listed(parse_size), help="bytes of the larger buffer: 32,16K,1M")
     add(
         "--tables",
@@ -88,7 +88,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--no-plot", action="store_true")
     # bench/compare passes these.
-    for place in ("build", "ompi", "mpich", "impi", "timers", "python"):
+    for place in ("build", "ompi", "mpich", "impi", "timers", "python", "nccl"):
         add(f"--{place}", type=Path, required=True, help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -171,7 +171,7 @@ def main() -> int:
     prefix = (options.prefix or options.build).resolve()
     before = (options.before or prefix).resolve()
     mpis = options.ompi, options.mpich, options.impi
-    places = Places(prefix, *mpis, options.timers, options.python, before)
+    places = Places(prefix, *mpis, options.timers, options.python, before, options.nccl)
     all_series = chosen_series(mode, options)
     if not all_series:
         sys.exit(f"bench/compare: no table of '{options.mode}' has '{options.tables}' in its title")

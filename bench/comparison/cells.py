@@ -7,7 +7,7 @@ import statistics
 from dataclasses import dataclass, field
 
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-WITHOUT_DATA = ("barrier", "fanin", "fanout", "team", "ddp")
+WITHOUT_DATA = ("barrier", "fanin", "fanout", "team", "ddp", "token", "fsdp")
 FLOAT32 = "float32"  # the only datatype that every contender has
 
 

@@ -23,11 +23,12 @@ class Places:
     timers: Path
     python: Path  # one that has PyTorch
     before: Path  # another Tutti
+    nccl: Path  # NVIDIA's
 
 
 @dataclass(frozen=True)
 class Contender:
-    timer: str  # "floor", "ucc", "ompi", "mpich", "impi" or "torch"; empty if it is computed
+    timer: str  # "floor", "ucc", "ompi", "mpich", "impi", "torch" or "streams"; empty if computed
     role: str = "peer"
     library: str = ""  # "tutti", "before" or "ucc" if that library must serve every call
     style: str = ""  # overrides the series' way to make a call
@@ -51,6 +52,11 @@ OMPI_UCX = Contender("ompi").with_env(
 TUTTI_MCAST = TUTTI.with_env(UCC_TL_MLX5_UDP_INTERFACE="eth0")
 OMPI_ON_UCC = OMPI.with_env(OMPI_MCA_coll_ucc_enable="1", OMPI_MCA_coll_ucc_priority="100")
 GLOO = Contender("torch", env={"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"})
+TUTTI_STREAMS = Contender("streams", "us", env={"NCCL_SOCKET_IFNAME": "lo"})
+NCCL_STREAMS = replace(TUTTI_STREAMS, role="peer").with_env(
+    NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="{blocks}"
+)
+THREADS = {"RANKS_ARE": "threads", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 CONTENDERS = {
     "tutti": TUTTI,
@@ -85,6 +91,13 @@ CONTENDERS = {
     "gloo": GLOO,
     # On few cores, Gloo's small calls take milliseconds unless its threads run as SCHED_BATCH.
     "gloo-batch": GLOO.with_env(BATCH="y"),
+    "torch-nvidia": Contender("torch", env=NCCL_STREAMS.env | {"BACKEND": "nccl"}),
+    "tutti-nccl": TUTTI_STREAMS,
+    "tutti-posted": replace(TUTTI_STREAMS, role="aside").with_env(UCC_TL_CUDA_ENQUEUE="captured"),
+    "nvidia": NCCL_STREAMS,
+    "nvidia-wide": NCCL_STREAMS.with_env(NCCL_MIN_CTAS="{blocks}"),
+    "tutti-threads": TUTTI_STREAMS.with_env(**THREADS, UCC_TL_CUDA_ENQUEUE="always"),
+    "nvidia-threads": NCCL_STREAMS.with_env(**THREADS),
     # TL UCP stays for set-up only, so a call that NCCL refuses is refused.
     "nccl": UCC.with_env(
         UCC_CL_BASIC_TLS="nccl,ucp",
@@ -133,10 +146,21 @@ def environment(contender: Contender, stage: Stage, places: Places, gpu: bool) -
 def command(contender: Contender, stage: Stage, places: Places, gpu: bool, board: str) -> list[str]:
     """The command line. `board` is an empty file, in which launched ranks meet."""
     ranks = "1" if contender.style == "copy" else str(stage.ranks)
+    blocks = min(64, 128 // stage.ranks)  # Those of all NCCL's ranks must fit one H100 at once.
+    own = {name: value.replace("{blocks}", str(blocks)) for name, value in contender.env.items()}
     if contender.timer == "torch":  # One thread computes on each rank, as under torchrun.
-        variables = {"PYTHONPATH": places.tutti / "torch", "OMP_NUM_THREADS": 1} | contender.env
+        variables = {"PYTHONPATH": places.tutti / "torch", "OMP_NUM_THREADS": 1} | own
+        if own["BACKEND"] == "nccl":
+            variables["LD_PRELOAD"] = places.nccl / "lib/libnccl.so.2"
         program = [places.python, TORCH_TIMER, board, ranks, "cuda" if gpu else "cpu"]
         return ["env", *(f"{n}={value}" for n, value in variables.items()), *map(str, program)]
+
+    if contender.timer == "streams":
+        folder = places.nccl / "lib" if contender.role == "peer" else places.tutti / "lib/tutti"
+        settings = [f"{name}={value}" for name, value in own.items()]
+        path = f"LD_LIBRARY_PATH={folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+        kind = contender.env.get("RANKS_ARE", "processes")
+        return ["env", path, *settings, str(places.timers / "timer-streams"), ranks, kind]
 
     env = environment(contender, stage, places, gpu)
     rank_env = [f"{name}={value}" for name, value in env.items()]

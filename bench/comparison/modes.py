@@ -115,6 +115,15 @@ def torch_mode(purpose: str, memory: str) -> Mode:
     return Mode(purpose, [step, cells], rules=Rules(rounds=5, budget=0.02, patience=60))
 
 
+def streams_mode(purpose: str, contenders: list[str]) -> Mode:
+    """Steps of a small kernel and a call of NCCL's API, on one stream."""
+    sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 16 * MIB, 256 * MIB]
+    cells = Series("", contenders, [*MAIN[1:], "ring"], sizes, "cuda")
+    styles = {"graph": "From a graph", "eager": "Eager"}
+    series = [replace(cells, title=title, style=style) for style, title in styles.items()]
+    return Mode(purpose, series, ["2", "4", "8"], rules=Rules(1, 0.01, 10))
+
+
 MODES = {
     "cells": Mode("The main cells", with_bfloat16(Series("The main cells", ONE_MACHINE))),
     "mappable": Mode(
@@ -137,8 +146,28 @@ MODES = {
     "before": simple("The main cells, against the Tutti under --before", ["tutti", "before"]),
     "team": simple("Creating and destroying a team", ["tutti", "ucc"], ["team"]),
     "gpu": Mode("GPU buffers of every kind", GPU_SERIES, ["2", "4", "8"], rules=Rules(1, 0.02, 4)),
+    "streams": streams_mode(
+        "Calls on a stream, against NVIDIA's NCCL", ["tutti-nccl", "nvidia", "nvidia-wide"]
+    ),
+    "streams-threads": streams_mode(
+        "The same with ranks that are threads", ["tutti-threads", "nvidia-threads"]
+    ),
     "torch": torch_mode("torch.distributed from Python, against Gloo", "host"),
     "torch-gpu": torch_mode("The same on CUDA tensors", "cuda"),
+    "torch-streams": Mode(
+        "Models' steps and a pipeline's send, against PyTorch's backend on NVIDIA's NCCL",
+        [
+            Series(
+                "PyTorch on streams",
+                ["torch-tutti", "torch-nvidia"],
+                ["token", "ring", "fsdp"],
+                [16 * MIB],
+                "cuda",
+            )
+        ],
+        ["2", "4"],
+        rules=Rules(3, 0.05, 60),
+    ),
     "network": Mode(
         "Several machines",
         with_bfloat16(Series("Several machines", NETWORK)),

@@ -67,6 +67,11 @@ class Call:
     is_right: Callable[[int], bool]
 
 
+def exchange(messages: list[dist.P2POp]) -> None:
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
+
+
 def collective(name: str, size: int, device: torch.device) -> Call:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     block = max(size // 4 // ranks, 1)
@@ -93,6 +98,14 @@ def collective(name: str, size: int, device: torch.device) -> Call:
     elif name == "alltoall":
         run = functools.partial(dist.all_to_all_single, target, source)
         due = lambda salt: ours + salt + every  # noqa: E731
+    elif name == "ring":
+        before = (rank - 1) % ranks
+        pair = [
+            dist.P2POp(dist.isend, source, (rank + 1) % ranks),
+            dist.P2POp(dist.irecv, target, before),
+        ]
+        run = functools.partial(exchange, pair)
+        due = lambda salt: ramp + salt + before  # noqa: E731
     else:
         raise NotImplementedError(f"this timer has no {name}")
     return Call(
@@ -109,10 +122,18 @@ def training_step(device: torch.device) -> Call:
     return Call(lambda: losses.append(next(steps)), abs, lambda _: losses[-1] < losses[0])
 
 
+def model_step(name: str, device: torch.device) -> Call:
+    run, is_right = runpy.run_path(str(Path(__file__).with_name("torch_steps.py")))[name](device)
+    return Call(run, abs, lambda _: is_right())
+
+
 @functools.lru_cache(maxsize=1)
 def prepare(name: str, size: int, device: torch.device) -> Call:
     """Tensors last from turn to turn of one cell. Their first call is off the clock."""
-    call = training_step(device) if name == "ddp" else collective(name, size, device)
+    if name == "ddp":
+        call = training_step(device)
+    else:
+        call = collective(name, size, device) if size else model_step(name, device)
     call.write(0)
     call.run()
     return call
@@ -160,12 +181,11 @@ def main(file: str, ranks: str, device_type: str) -> None:
         name, size, _, _, microseconds = order
         board.spread()
         try:
-            call = prepare(name, int(size), device)
-            answer = measure(
-                board, call, int(microseconds) / 1e6, STEPS if name == "ddp" else 1, cuda
-            )
+            budget, least = int(microseconds) / 1e6, 1 if int(size) else STEPS
+            answer = measure(board, prepare(name, int(size), device), budget, least, cuda)
         except RuntimeError as error:
             answer = f"refused {str(error).splitlines()[0]}"
+    prepare.cache_clear()  # NCCL waits for its graphs to be freed.
     dist.destroy_process_group()
 
 

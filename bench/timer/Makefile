@@ -25,6 +25,11 @@ timer-mpich: $(LOOP) mpich.o
 timer-impi: $(LOOP) impi.o
 	$(CC) -o $@ $^ $(IMPI)/lib/libmpi.so.12 -Wl,--allow-shlib-undefined -lm
 
+# It is built against NVIDIA's NCCL, under NCCL=PREFIX.
+timer-streams: streams.c
+	$(CC) $(FLAGS) -isystem $(NCCL)/include -o $@ $< $(NCCL)/lib/libnccl.so.2 \
+		-L$(CUDA)/../lib64/stubs -lcuda -Wl,--allow-shlib-undefined
+
 floor.o: FLAGS += -O3 -march=native
 ompi.o: mpi.c
 	$(CC) $(FLAGS) -isystem $(OMPI)/include -c -o $@ $<
