@@ -1,5 +1,6 @@
 """Calls in CUDA graphs. They need a real GPU."""
 
+import functools
 import os
 import signal
 import time
@@ -90,14 +91,13 @@ class Model:
     def generate(self, prompts, from_graph):
         tokens = prompts.to(self.words.device)
         memory = self.words.new_zeros(len(prompts), WIDTH)
-        graph, logits = (
-            captured(lambda: self.logits(tokens, memory)) if from_graph else (None, None)
-        )
+        step = functools.partial(self.logits, tokens, memory)
+        replay = captured(step) if from_graph else None
         steps = []
         for _ in range(12):
-            if graph:
-                graph.replay()
-            steps.append((logits if graph else self.logits(tokens, memory)).clone())
+            if replay:
+                replay[0].replay()
+            steps.append((replay[1] if replay else step()).clone())
             tokens.copy_(steps[-1].argmax(1))
         return torch.stack(steps, 1).cpu()
 
