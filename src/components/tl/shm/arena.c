@@ -159,6 +159,13 @@ bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, 
     return true;
 }
 
+static inline void arena_prefetch(const char *range, size_t bytes)
+{
+    for (const char *line = range - (uintptr_t)range % SHM_LINE; bytes && line < range + bytes;
+         line += SHM_LINE)
+        TUTTI_PREFETCH_WRITE(line);
+}
+
 void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t bytes)
 {
     const shm_team_t  *team = state->team;
@@ -175,6 +182,9 @@ void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t
         return;
     const char *window =
         team->context->arena + (size_t)__builtin_ctzll(next) * SHM_BLOCK_BYTES + arena_skew(call);
-    for (size_t at = 0; at < bytes + SHM_LINE; at += SHM_LINE)
-        TUTTI_PREFETCH_WRITE(window + at);
+    /* Our own block stays out of the window. Each line too many delays the reads that follow. */
+    const bool   gapped = (call->type & SHM_PERSONAL) && bytes == call->bytes && !call->src.spans;
+    const size_t gap    = gapped ? call->src.block_bytes : 0, before = call->rank * gap;
+    arena_prefetch(window, before);
+    arena_prefetch(window + before + gap, bytes - before - gap);
 }
