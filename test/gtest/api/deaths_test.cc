@@ -1,7 +1,8 @@
 /* Ranks die. The others never hang, and are told why. */
 #include "../harness/faults.h"
 #include "../harness/intercept.h"
-#include "../harness/transfer.h"
+
+#include <ucc/api/tutti_ext.h>
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -104,18 +105,18 @@ TEST_P(Deaths, FailSendsThatArePartlyWritten)
     job.dying     = {1};
     job.may_print = true;
     job.run([](Rank &rank) {
-        std::deque<Transfer> sends;
-        check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALL, 100000});
-        rank.meet(false);
-        for (uint32_t tag = 0; tag < (rank.id ? 20 : 1000); tag++)
-            sends.push_back(Transfer::send(rank, 1 - rank.id, tag, 8000, tag));
-        rank.meet(false);
+        Collective call({UCC_COLL_TYPE_ALLGATHER, 4 << 20}, rank.world);
+        check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALL, 100});
+        ASSERT_OK(call.start());
+        for (unsigned turn = 0; turn < 6; turn++) {
+            for (unsigned polls = rank.id ? 2 : 300; polls > 0 && turn % 2 == rank.id; polls--)
+                tutti_context_advance(rank.context);
+            rank.meet(false);
+        }
         if (rank.id == 1)
             die(rank);
         usleep(100000);
-        for (const Transfer &send : sends)
-            send.finish();
-        EXPECT_EQ(UCC_ERR_IO_ERROR, sends.back().finish());
+        EXPECT_EQ(UCC_ERR_IO_ERROR, call.finish(rank));
     });
 }
 

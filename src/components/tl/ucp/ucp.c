@@ -4,6 +4,7 @@
 #include "components/tl/ucp/host.h"
 #include "utils/macros.h"
 
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -55,6 +56,23 @@ static const struct {
     {UCP_TCP, "TCP_KEEPIDLE", "inf", {"UCX_TCP_KEEPIDLE"}},
     {0}};
 
+/* If a peer dies while a zero-copy message is partly written to its socket, UCX completes that
+ * twice. A build with assertions, such as Debian's, then aborts, so there we do without zero copy.
+ * Only the assertion's text tells such a build. */
+static int ucp_asserts_completions(struct dl_phdr_info *library, size_t size, void *unused)
+{
+    static const char text[] = "comp->count > 0";
+    (void)size, (void)unused;
+    for (unsigned i = 0; i < library->dlpi_phnum && strstr(library->dlpi_name, "/libuct"); i++) {
+        const ElfW(Phdr) *part = &library->dlpi_phdr[i];
+        if (part->p_type == PT_LOAD && (part->p_flags & (PF_R | PF_W)) == PF_R &&
+            memmem((const char *)(library->dlpi_addr + part->p_vaddr), // NOLINT(*-no-int-to-ptr)
+                   part->p_filesz, text, strlen(text)))
+            return true;
+    }
+    return false;
+}
+
 static uint64_t ucp_query_mem_types(ucp_context_h context)
 {
     ucp_context_attr_t attr  = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
@@ -99,10 +117,8 @@ static ucs_status_t ucp_open_context(const tutti_tl_params_t *tl, unsigned tweak
     const bool since_1_17 = major > 1 || minor >= 17;
     if (status == UCS_OK && since_1_17 && !getenv("UCX_RNDV_THRESH"))
         status = ucp_config_modify(config, "RNDV_THRESH", "intra:33k,inter:auto");
-    /* If a write to a socket fails in the middle of a zero-copy active message, UCX ends its
-     * request twice: it aborts, or uses freed memory. Remote reads and writes stay without a copy.
-     */
-    if (status == UCS_OK && (tweaked & UCP_TCP) && !getenv("UCX_ZCOPY_THRESH"))
+    if (status == UCS_OK && (tweaked & UCP_TCP) && !getenv("UCX_ZCOPY_THRESH") &&
+        dl_iterate_phdr(ucp_asserts_completions, NULL))
         status = ucp_config_modify(config, "ZCOPY_THRESH", "inf");
     /* A machine's uplink may be a bridge. We leave out those of containers ourselves. */
     if (status == UCS_OK && since_1_17 && !getenv("UCX_TCP_BRIDGE_ENABLE") && (tweaked & UCP_TCP))
