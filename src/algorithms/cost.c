@@ -44,6 +44,34 @@ const tutti_link_t *tutti_link(tutti_net_t net)
     return &links[net];
 }
 
+/* A card takes the data from where it lies, so no length of message spills the cache. These are
+ * typical of 100 Gbit/s, and have not been measured. */
+static const tutti_link_t rdma_link = {.latency         = 1000000,
+                                       .per_message     = 250000,
+                                       .per_byte        = 80,
+                                       .eager_bytes     = 32 << 10,
+                                       .cached_bytes    = SIZE_MAX,
+                                       .reduce_per_byte = 40,
+                                       .copy_per_byte   = 100,
+                                       .overlaps        = true};
+
+tutti_link_t tutti_fabric_link(tutti_fabric_t fabric)
+{
+    tutti_link_t link =
+        fabric.kind == TUTTI_FABRIC_RDMA ? rdma_link : *tutti_link(TUTTI_NET_BETWEEN_MACHINES);
+    if (fabric.mbits)
+        link.per_byte = MAX((TUTTI_PICOSECONDS_A_BYTE + fabric.mbits / 2) / fabric.mbits, 1);
+    if (fabric.latency_ns)
+        link.latency = 1000ULL * fabric.latency_ns;
+    return link;
+}
+
+static tutti_link_t link_of(const tutti_problem_t *problem)
+{
+    return problem->net == TUTTI_NET_SHARED_MEMORY ? *tutti_link(problem->net)
+                                                   : tutti_fabric_link(problem->fabric);
+}
+
 /* The busiest rank is at `ends` ends of `fan` messages in each round. */
 static void cost_messages(tutti_cost_t *cost, uint64_t rounds, uint64_t fan, size_t bytes,
                           uint64_t ends)
@@ -126,20 +154,28 @@ size_t tutti_cost_room(const tutti_problem_t *problem, tutti_choice_t choice)
            local * (problem->type & TUTTI_VECTOR_TYPES ? 1 : problem->size);
 }
 
-/* The link as one rank has it, where each machine has several. They share it, unless only the root
- * needs it. And a block that goes straight to a neighbour does not take it. */
+/* The link as one rank has it, where each machine has several. They share its cards, unless only
+ * the root needs one. And a block that goes straight to a neighbour takes none. */
 static tutti_link_t link_share(const tutti_problem_t *problem)
 {
-    tutti_link_t link = *tutti_link(problem->net);
+    tutti_link_t link = link_of(problem);
     if (problem->sharing < 2 || problem->size < 2)
         return link;
-    const uint64_t peers = problem->size - 1;
-    const uint64_t users = problem->type & ROOT_BOUND_TYPES ? 1 : problem->sharing;
-    const uint64_t far   = problem->type & (ROOT_BOUND_TYPES | TUTTI_ALLTOALL_TYPES)
-                               ? problem->size - problem->sharing
-                               : peers;
-    link.per_message     = link.per_message * users * far / peers;
-    link.per_byte        = link.per_byte * users * far / peers;
+    const bool     direct = problem->type & (ROOT_BOUND_TYPES | TUTTI_ALLTOALL_TYPES);
+    const uint64_t peers  = problem->size - 1;
+    const uint64_t users  = problem->type & ROOT_BOUND_TYPES
+                                ? 1
+                                : howmany(problem->sharing, MAX(problem->fabric.cards, 1));
+    const uint64_t far    = direct ? problem->size - problem->sharing : peers;
+    link.per_message      = link.per_message * users * far / peers;
+    link.per_byte         = link.per_byte * users * far / peers;
+    /* Beside such a network, the way to a neighbour is no longer free. */
+    if (tutti_fabric_is_wide(problem->fabric)) {
+        const tutti_link_t *local = tutti_link(TUTTI_NET_SHARED_MEMORY);
+        const uint64_t      near  = direct ? problem->sharing - 1 : peers;
+        link.per_message += local->per_message * near / peers;
+        link.per_byte += local->per_byte * near / peers;
+    }
     return link;
 }
 
@@ -149,7 +185,7 @@ static uint64_t predict(const tutti_problem_t *problem, tutti_choice_t choice, s
     const size_t   bytes     = block_bytes(problem);
     const uint64_t fragments = MAX(howmany(bytes, slice), 1);
     const bool     stages    = tutti_cost_in_stages(problem, choice);
-    tutti_link_t   link      = stages ? *tutti_link(problem->net) : link_share(problem);
+    tutti_link_t   link      = stages ? link_of(problem) : link_share(problem);
     if (!(problem->type & REDUCING_TYPES))
         link.cached_bytes = SIZE_MAX; /* Nobody reads it next. */
     tutti_cost_t cost = {.link     = &link,

@@ -16,6 +16,9 @@
 
 typedef enum { TUTTI_NET_SHARED_MEMORY, TUTTI_NET_BETWEEN_MACHINES } tutti_net_t;
 
+/* One byte at 1 Mbit/s. */
+#define TUTTI_PICOSECONDS_A_BYTE 8000000U
+
 /* LogGP's parameters and a few more, in picoseconds. */
 typedef struct tutti_link {
     uint64_t latency;
@@ -28,6 +31,35 @@ typedef struct tutti_link {
 } tutti_link_t;
 
 const tutti_link_t *tutti_link(tutti_net_t net);
+
+typedef enum { TUTTI_FABRIC_TCP, TUTTI_FABRIC_RDMA } tutti_fabric_kind_t;
+
+/* The network between a team's machines. The model has a figure of its own for each zero. */
+typedef struct tutti_fabric {
+    tutti_fabric_kind_t kind;
+    uint32_t            mbits; /* What one rank reaches through one card. */
+    uint32_t            latency_ns;
+    uint32_t            cards; /* So many of a machine's ranks reach that rate at once. */
+} tutti_fabric_t;
+
+/* One rank's link, with a card to itself. */
+tutti_link_t tutti_fabric_link(tutti_fabric_t fabric);
+
+static inline const char *tutti_fabric_name(tutti_fabric_t fabric)
+{
+    return fabric.kind == TUTTI_FABRIC_RDMA ? "RDMA" : "TCP";
+}
+
+static inline double tutti_link_gbits(const tutti_link_t *link)
+{
+    return TUTTI_PICOSECONDS_A_BYTE / 1e3 / (double)link->per_byte;
+}
+
+/* Whether a machine moves more when several of its ranks use the network than when one does. */
+static inline bool tutti_fabric_is_wide(tutti_fabric_t fabric)
+{
+    return fabric.kind == TUTTI_FABRIC_RDMA || fabric.cards > 1;
+}
 
 /* All that a choice may depend on. */
 typedef struct tutti_problem {
@@ -45,6 +77,8 @@ typedef struct tutti_problem {
     bool           shrinks; /* Among machines with several ranks: see utils/reductions.h. */
     unsigned       widening;
     tutti_spread_t spread;
+
+    tutti_fabric_t fabric; /* Counts between machines. */
 } tutti_problem_t;
 
 typedef struct tutti_estimate {

@@ -23,6 +23,7 @@ typedef struct placement {
 typedef struct shape {
     size_t                   bytes, src_bytes, dst_bytes, element_bytes;
     placement_t              placement;
+    tutti_fabric_t           fabric;
     const tutti_algorithm_t *algorithm;
     uint32_t                 radix, type, rank, size, root, sharing;
     uint16_t                 net, lanes, traits, spans;
@@ -93,7 +94,8 @@ tutti_problem_t tutti_planner_problem(const tutti_call_t *call, const tutti_wire
                                .net           = wire->net,
                                .lanes         = wire->lanes,
                                .in_rank_order = is_users_reduction(call),
-                               .sharing       = wire->sharing};
+                               .sharing       = wire->sharing,
+                               .fabric        = wire->fabric};
     if ((problem.grouped = is_grouped(call))) {
         problem.shrinks  = call->weights != NULL;
         problem.widening = tutti_reduction_widening(&call->reduction);
@@ -152,6 +154,7 @@ static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutt
                      .dst_bytes     = call->dst.blocks ? call->dst.block_bytes : 0,
                      .element_bytes = call->reduction.run ? call->reduction.element_bytes : 1,
                      .placement     = placement_of(call, wire),
+                     .fabric        = wire->fabric,
                      .algorithm     = choice.algorithm,
                      .radix         = choice.radix,
                      .type          = call->type,

@@ -13,6 +13,8 @@ libucc_sources += \
 	src/core/coll/enqueue.h \
 	src/core/coll/enqueued.c \
 	src/core/coll/enqueued.h \
+	src/core/coll/fabric.c \
+	src/core/coll/fabric.h \
 	src/core/coll/fast.h \
 	src/core/coll/gpu_transfer.c \
 	src/core/coll/gpu_transfer.h \

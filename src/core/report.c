@@ -1,5 +1,6 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
 #include "algorithms/hierarchy_cost.h"
+#include "core/coll/fabric.h"
 #include "core/coll/select.h"
 #include "core/mem/memory.h"
 #include "core/wireup/transport.h"
@@ -198,14 +199,23 @@ static json_t *report_candidates(const tutti_problem_t *problem, tutti_choice_t 
     return list;
 }
 
+static json_t *report_link(tutti_fabric_t fabric)
+{
+    const tutti_link_t link = tutti_fabric_link(fabric);
+    return json_pack("{ss sf sf sI}", "kind", tutti_fabric_name(fabric), "gbits",
+                     tutti_link_gbits(&link), "latency_us", (double)link.latency / 1e6, "cards",
+                     (json_int_t)MAX(fabric.cards, 1));
+}
+
 static json_t *report_explanation(ucc_context_h context, const tutti_problem_t *problem)
 {
     tutti_choice_t           forced = {0};
     const tutti_transport_t *carrier =
         context ? tutti_select_carrier(context, problem, &forced) : NULL;
-    return json_pack("{ss sI sI sI so so}", "collective", tutti_coll_name(problem->type), "bytes",
-                     (json_int_t)problem->bytes, "ranks", (json_int_t)problem->size, "nodes",
-                     (json_int_t)problem->spread.machines, "forced_in",
+    return json_pack("{ss sI sI sI so so so}", "collective", tutti_coll_name(problem->type),
+                     "bytes", (json_int_t)problem->bytes, "ranks", (json_int_t)problem->size,
+                     "nodes", (json_int_t)problem->spread.machines, "link",
+                     report_link(problem->fabric), "forced_in",
                      report_text(forced.algorithm ? carrier->component->name : NULL), "candidates",
                      report_candidates(problem, forced, !context || context->settings->hierarchy));
 }
@@ -238,15 +248,16 @@ ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, siz
                           machines);
 
     const uint32_t        most    = howmany(ranks, machines);
-    const tutti_problem_t problem = {.type          = (ucc_coll_type_t)UCC_BIT(index),
-                                     .size          = ranks,
-                                     .bytes         = UCC_BIT(index) & sizeless ? 0 : bytes,
-                                     .element_bytes = UCC_BIT(index) & reducing ? sizeof(float) : 1,
-                                     .net           = machines > 1 ? TUTTI_NET_BETWEEN_MACHINES
-                                                                   : TUTTI_NET_SHARED_MEMORY,
-                                     .lanes         = TUTTI_MAX_LANES,
-                                     .sharing       = machines > 1 ? most : 0,
-                                     .grouped       = UCC_BIT(index) & reducing,
-                                     .spread        = {machines, most, true}};
+    const tutti_problem_t problem = {
+        .type          = (ucc_coll_type_t)UCC_BIT(index),
+        .size          = ranks,
+        .bytes         = UCC_BIT(index) & sizeless ? 0 : bytes,
+        .element_bytes = UCC_BIT(index) & reducing ? sizeof(float) : 1,
+        .net           = machines > 1 ? TUTTI_NET_BETWEEN_MACHINES : TUTTI_NET_SHARED_MEMORY,
+        .lanes         = TUTTI_MAX_LANES,
+        .sharing       = machines > 1 ? most : 0,
+        .grouped       = UCC_BIT(index) & reducing,
+        .spread        = {machines, most, true},
+        .fabric        = context ? tutti_fabric_of_context(context) : (tutti_fabric_t){0}};
     return report_finish(report_explanation(context, &problem), json);
 }

@@ -18,11 +18,13 @@ typedef struct info_options {
     bool                     has_shape;
     size_t                   bytes;
     uint32_t                 ranks, nodes;
+    const char              *gbits, *latency, *cards;
 } info_options_t;
 
 static const char info_usage[] =
     "Usage: ucc_info [-vbcafsA] [--json]\n"
-    "  or:  ucc_info --explain COLLECTIVE [--size BYTES] [--ranks N] [--nodes N] [--json]\n"
+    "  or:  ucc_info --explain COLLECTIVE [--size BYTES] [--ranks N] [--nodes N]\n"
+    "                [--gbits N] [--latency TIME] [--cards N] [--json]\n"
     "Shows what Tutti can do on this machine, how it is set, and what it would choose.\n"
     "With no flag, it lists each component and what it can do here, or why it is not usable.\n"
     "\n"
@@ -39,19 +41,28 @@ static const char info_usage[] =
     "  --size     of the call's larger buffer, such as 4K or 1M (1M)\n"
     "  --ranks    in the team (8)\n"
     "  --nodes    that the ranks are spread over (1)\n"
+    "  --gbits    of an RDMA card between them, in place of this machine's network\n"
+    "  --latency  between them, such as 2us\n"
+    "  --cards    in each\n"
     "  -h, --help  this text\n";
 
 static info_options_t info_parse(int argc, char **argv)
 {
-    static const struct option longs[] = {
-        {"json", no_argument, NULL, 'J'},        {"explain", required_argument, NULL, 'E'},
-        {"size", required_argument, NULL, 'S'},  {"ranks", required_argument, NULL, 'R'},
-        {"nodes", required_argument, NULL, 'N'}, {"version", no_argument, NULL, 'v'},
-        {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0}};
-    info_options_t options = {.bytes = 1 << 20, .ranks = 8, .nodes = 1};
+    static const struct option longs[] = {{"json", no_argument, NULL, 'J'},
+                                          {"explain", required_argument, NULL, 'E'},
+                                          {"size", required_argument, NULL, 'S'},
+                                          {"ranks", required_argument, NULL, 'R'},
+                                          {"nodes", required_argument, NULL, 'N'},
+                                          {"version", no_argument, NULL, 'v'},
+                                          {"gbits", required_argument, NULL, 'G'},
+                                          {"latency", required_argument, NULL, 'L'},
+                                          {"cards", required_argument, NULL, 'C'},
+                                          {"help", no_argument, NULL, 'h'},
+                                          {NULL, 0, NULL, 0}};
+    info_options_t             options = {.bytes = 1 << 20, .ranks = 8, .nodes = 1};
 
     for (int flag; (flag = getopt_long(argc, argv, "vbcafsAh", longs, NULL)) != -1;) {
-        options.has_shape |= strchr("SRN", flag) != NULL;
+        options.has_shape |= strchr("SRNGLC", flag) != NULL;
         switch (flag) {
         case 'v':
             options.version = true;
@@ -90,6 +101,15 @@ static info_options_t info_parse(int argc, char **argv)
         case 'N':
             options.nodes = (uint32_t)tool_parse_number("--nodes", optarg, 0, UINT32_MAX);
             break;
+        case 'G':
+            options.gbits = optarg;
+            break;
+        case 'L':
+            options.latency = optarg;
+            break;
+        case 'C':
+            options.cards = optarg;
+            break;
         case 'h':
             fputs(info_usage, stdout);
             exit(EXIT_SUCCESS);
@@ -101,7 +121,7 @@ static info_options_t info_parse(int argc, char **argv)
     if (optind < argc)
         tool_die("'%s' is no option; -h lists them", argv[optind]);
     if (options.has_shape && !options.explain)
-        tool_die("--size, --ranks and --nodes go with --explain");
+        tool_die("--size, --ranks, --nodes, --gbits, --latency and --cards go with --explain");
     return options;
 }
 
@@ -128,6 +148,12 @@ static void info_print_json(const json_t *report)
     putchar('\n');
 }
 
+static void info_assume(ucc_context_config_h config, const char *setting, const char *value)
+{
+    if (value)
+        info_check(ucc_context_config_modify(config, NULL, setting, value));
+}
+
 static void info_explain(const info_options_t *options)
 {
     ucc_lib_config_h     lib_config;
@@ -139,6 +165,9 @@ static void info_explain(const info_options_t *options)
     info_check(ucc_lib_config_read(NULL, NULL, &lib_config));
     info_check(ucc_init(&(ucc_lib_params_t){0}, lib_config, &lib));
     info_check(ucc_context_config_read(lib, NULL, &config));
+    info_assume(config, "LINK_GBITS", options->gbits);
+    info_assume(config, "LINK_LATENCY", options->latency);
+    info_assume(config, "LINK_CARDS", options->cards);
     info_check(ucc_context_create(lib, &(ucc_context_params_t){0}, config, &context));
     const ucc_status_t status = tutti_explain_in(context, options->explain, options->bytes,
                                                  options->ranks, options->nodes, &text);

@@ -162,6 +162,11 @@ void show_explanation(const json_t *explanation)
     printf("%s of %lld bytes, %lld ranks on %lld machine%s\n\n", text_of(explanation, "collective"),
            number_of(explanation, "bytes"), number_of(explanation, "ranks"), nodes,
            nodes == 1 ? "" : "s");
+    const json_t *link = json_object_get(explanation, "link");
+    if (nodes > 1)
+        printf("Between machines: %s, %lld x %.4g Gbit/s, %.3g us\n\n", text_of(link, "kind"),
+               number_of(link, "cards"), json_real_value(json_object_get(link, "gbits")),
+               json_real_value(json_object_get(link, "latency_us")));
     printf("%-44s %12s %14s\n", "algorithm", "slice, bytes", "predicted, us");
     for (size_t i = 0; i < count; i++) {
         int width = printf("%s%s",

@@ -175,6 +175,7 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
 {
     const tutti_hierarchy_t *hierarchy = request->tagged ? NULL : request->team->hierarchy;
     wire->sharing                      = hierarchy ? request->team->layout->spread.most : 0;
+    wire->fabric                       = request->team->fabric;
     wire->layout                       = request->team->layout;
     wire->first                        = request->set.start;
     wire->stride                       = request->set.stride;
@@ -192,6 +193,7 @@ static size_t hierarchy_slice(const tutti_request_t *request)
     tutti_hierarchy_t    *hierarchy = request->team->hierarchy;
     const tutti_wire_t    wire      = {.lanes   = TUTTI_MAX_LANES,
                                        .net     = TUTTI_NET_BETWEEN_MACHINES,
+                                       .fabric  = request->team->fabric,
                                        .sharing = request->team->layout->spread.most};
     const tutti_problem_t problem   = tutti_planner_problem(&request->call, &wire);
     hierarchy_verdict_t  *verdict =

@@ -32,6 +32,9 @@ typedef struct tutti_core_settings {
     bool          summary;
     double        setup_timeout;
     double        link_timeout;
+    unsigned      link_gbits;
+    double        link_latency;
+    unsigned      link_cards;
     double        late_after;
     unsigned      estimated_eps;
     unsigned      estimated_ppn;

@@ -72,6 +72,8 @@ struct ucc_team {
         *routes[TUTTI_COLL_TYPE_COUNT]; /* Each leads to a run that ends at SIZE_MAX. */
     struct tutti_hierarchy *hierarchy;  /* NULL where every call goes flat. */
     struct tutti_layout    *layout; /* NULL on one machine, or if no machine has several ranks. */
+    tutti_fabric_t          fabric;
+    bool                    severable; /* Closing a remote member's connection ends its messages. */
     TAILQ_ENTRY(ucc_team) busy_entry;
     tutti_recorder_t    own_recorder;
     tutti_detached_t    detached;

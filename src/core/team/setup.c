@@ -6,6 +6,7 @@
 #include "core/team/setup.h"
 #include "core/coll/schedule.h"
 
+#include "core/coll/fabric.h"
 #include "core/coll/hierarchy.h"
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
@@ -194,6 +195,7 @@ static ucc_status_t setup_queue(ucc_team_h team)
         return status;
     setup->mine = (tutti_setup_record_t){.value = tutti_hash(context->id, ++context->n_teams_made),
                                          .segment_ok = team->one_machine && team->size > 1};
+    setup->mine.network  = tutti_fabric_report(team);
     setup->segment_bytes = setup_lay_out(team);
     if (!setup->mine.segment_ok || team->rank != 0)
         return UCC_OK;
@@ -354,7 +356,8 @@ static ucc_status_t setup_receive(ucc_team_h team)
     mine->failed = tutti_team_take_number(team) != UCC_OK ||
                    tutti_descriptors_check(team) != UCC_OK ||
                    tutti_hierarchy_create(team) != UCC_OK;
-    mine->number = team->number;
+    mine->number  = team->number;
+    mine->network = tutti_fabric_report(team);
     for (unsigned i = 0; i < context->n_transports; i++) {
         const bool local = context->transports[i].tl->reach == TUTTI_REACH_MACHINE;
         if (local && !mine->mail_ok)
@@ -400,6 +403,8 @@ static ucc_status_t setup_agree(ucc_team_h team)
                 setup_drop(team, i);
         }
     }
+    tutti_fabric_agree(team);
+    tutti_fabric_log(team);
     if (team->size > 1 && !team->messages && !team->direct)
         return tutti_fail(
             UCC_ERR_NO_RESOURCE,

@@ -204,6 +204,17 @@ typedef struct tutti_tl_attr {
     unsigned near_descriptors, far_descriptors;
 } tutti_tl_attr_t;
 
+/* The network between machines, as one rank has it. A zero stands for what is not known. */
+typedef struct tutti_tl_network {
+    uint32_t mbits; /* What one rank reaches through one card. */
+    uint32_t latency_ns;
+    uint32_t cards; /* A bit for each. The ranks of a machine give a card the same bit. */
+    bool     rdma;
+    /* Where two ranks have one of these bits in common, peer_release ends every message between
+     * them, and nothing touches its buffer later, though the peer lives. */
+    uint8_t severable;
+} tutti_tl_network_t;
+
 /* ---- Teams ---- */
 
 /* How far one member has come, in memory that a team on one machine shares. */
@@ -374,6 +385,9 @@ typedef struct tutti_tl {
     /* Why some call has failed, or with `foreseen` why the next would. Else NULL. */
     const tutti_stream_fault_t *(*stream_fault)(void *team, bool foreseen, const char **reason);
     void (*stream_abort)(void *team, const char *reason);
+
+    /* Fills in `network`, which is zeroed. `peer` is NULL, or a remote one that has a `state`. */
+    void (*network)(void *context, const tutti_peer_t *peer, tutti_tl_network_t *network);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

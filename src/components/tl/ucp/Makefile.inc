@@ -9,6 +9,7 @@ lib_ucc_libucc_tl_ucp_so_SOURCES = \
 	src/components/tl/ucp/link.c \
 	src/components/tl/ucp/link.h \
 	src/components/tl/ucp/messages.c \
+	src/components/tl/ucp/network.c \
 	src/components/tl/ucp/route.c \
 	src/components/tl/ucp/route.h \
 	src/components/tl/ucp/ucp.c \

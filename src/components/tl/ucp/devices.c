@@ -16,23 +16,31 @@
 #define DEVICES_CONTAINER_BRIDGES "@(docker*|br-????????????|virbr*|cni*|podman*|lx[cd]br*)"
 /* Each interface costs a start of UCX, which opens every RDMA card. */
 #define DEVICES_BESIDE_RDMA 2
+#define DEVICES_CARD_BITS   31 /* A prime. */
 
 static bool devices_is_container_bridge(const char *name)
 {
     return fnmatch(DEVICES_CONTAINER_BRIDGES, name, FNM_EXTMATCH) == 0;
 }
 
+/* The number that a file of the kernel's starts with, or 0. */
+static long devices_read_number(const char *path)
+{
+    char      text[16] = "";
+    const int fd       = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return 0;
+    const long number = read(fd, text, sizeof(text) - 1) > 0 ? strtol(text, NULL, 10) : 0;
+    close(fd);
+    return MAX(number, 0);
+}
+
 /* The link's Mbit/s, or 0 if the kernel does not know. */
 static long devices_speed(const char *name)
 {
-    char path[64], text[16] = "";
+    char path[64];
     snprintf(path, sizeof(path), "/sys/class/net/%s/speed", name);
-    const int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return 0;
-    const long speed = read(fd, text, sizeof(text) - 1) > 0 ? strtol(text, NULL, 10) : 0;
-    close(fd);
-    return MAX(speed, 0);
+    return devices_read_number(path);
 }
 
 static bool devices_has_rdma(const char *name)
@@ -97,6 +105,24 @@ static bool devices_has_tcp_on(const char *text, const char *name)
     return strstr(text, ending);
 }
 
+/* A slower port is for management or storage. Names that differ in one digit get different bits. */
+static void devices_count_port(devices_t *devices, const char *name)
+{
+    const char *colon = strchr(name, ':');
+    char        path[192];
+    uint32_t    bit = 0;
+    snprintf(path, sizeof(path), "/sys/class/infiniband/%.*s/ports/%s/rate", (int)(colon - name),
+             name, colon + 1);
+    const uint32_t mbits = 1000 * (uint32_t)devices_read_number(path);
+    for (const char *at = name; *at; at++)
+        bit = (10 * bit + (unsigned char)*at) % DEVICES_CARD_BITS;
+    if (mbits > devices->mbits)
+        devices->cards = 0;
+    if (mbits >= devices->mbits)
+        devices->cards |= 1U << bit;
+    devices->mbits = MAX(devices->mbits, mbits);
+}
+
 /* An RDMA port's name is CARD:PORT. */
 static void devices_find_rdma(const char *text, devices_t *devices)
 {
@@ -104,6 +130,7 @@ static void devices_find_rdma(const char *text, devices_t *devices)
     for (const char *line = text; (line = strstr(line, " resource ")); line++) {
         if (sscanf(line, "%*[^/\n]/%63s", name) == 1 && strchr(name, ':')) {
             devices_add_other(devices, name);
+            devices_count_port(devices, name);
             devices->rdma = true;
         }
     }
@@ -146,6 +173,8 @@ bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices)
     *devices = (devices_t){.shared_memory = strstr(text, " posix/") || strstr(text, " sysv/")};
     devices_find_rdma(text, devices);
     devices_find_tcp(text, all, wanted, devices);
+    if (!devices->rdma && devices->n_interfaces)
+        devices->mbits = (uint32_t)devices_speed(devices->interfaces[0]);
     freeifaddrs(all);
     free(text);
     return true;

@@ -14,6 +14,8 @@ typedef struct devices {
     bool     shared_memory, tcp, rdma;
     bool     passed_over;                /* UCX has an interface that `interfaces` lacks. */
     char     others[DEVICES_LIST_BYTES]; /* RDMA ports and loopback, as "mlx5_0:1,lo,". */
+    uint32_t mbits; /* Of the fastest RDMA port, or else of the first interface. 0 if unknown. */
+    uint32_t cards; /* A bit for each RDMA port of that rate. */
     unsigned n_interfaces;
     char     interfaces[DEVICES_MAX_INTERFACES][IF_NAMESIZE]; /* The most promising comes first. */
 } devices_t;

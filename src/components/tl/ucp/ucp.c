@@ -329,7 +329,8 @@ static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **con
     }
     state->mem_types = ucp_query_mem_types(state->networks->context);
     state->uses_tcp  = devices.tcp && !devices.rdma;
-    *context         = state;
+    ucp_network_survey(state, &devices);
+    *context = state;
     return UCC_OK;
 }
 
@@ -395,4 +396,5 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .link_reset       = ucp_link_reset,
     .link_verify      = ucp_link_verify,
     .links_disown     = ucp_links_disown,
+    .network          = ucp_network,
 };

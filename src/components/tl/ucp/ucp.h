@@ -36,20 +36,21 @@ typedef struct ucp_network {
 } ucp_network_t;
 
 typedef struct ucp_state {
-    ucc_context_h core;
-    unsigned      n_networks;
-    ucp_network_t networks[DEVICES_MAX_INTERFACES];
-    routes_t      routes;
-    int           events;     /* An epoll descriptor for all workers, where there are several. */
-    ucp_worker_h  checker;    /* During a check, */
-    double        check_ends; /* which fails at this time. */
-    ucp_card_t   *card;       /* Our address. */
-    size_t        card_bytes;
-    ucp_links_t  *links;
-    uint64_t      mem_types;
-    bool          uses_tcp; /* It has no RDMA. */
-    bool          check_arrived;
-    void         *arriving; /* The offer whose handler runs, until it is dropped. */
+    ucc_context_h      core;
+    unsigned           n_networks;
+    ucp_network_t      networks[DEVICES_MAX_INTERFACES];
+    routes_t           routes;
+    int                events;  /* An epoll descriptor for all workers, where there are several. */
+    ucp_worker_h       checker; /* During a check, */
+    double             check_ends; /* which fails at this time. */
+    ucp_card_t        *card;       /* Our address. */
+    size_t             card_bytes;
+    ucp_links_t       *links;
+    uint64_t           mem_types;
+    tutti_tl_network_t figures;  /* As far as they are known without a peer. */
+    bool               uses_tcp; /* It has no RDMA. */
+    bool               check_arrived;
+    void              *arriving; /* The offer whose handler runs, until it is dropped. */
     LIST_HEAD(, ucp_transfer) transfers;
     SLIST_HEAD(, ucp_closing) closings;
 } ucp_state_t;
@@ -69,6 +70,9 @@ void         ucp_peer_release(void *context, tutti_peer_t *peer);
 void         ucp_peer_divert(void *context, tutti_peer_t *peer);
 ucc_status_t ucp_check(void *context);
 ucc_status_t ucp_arm(void *context, int *fd);
+void         ucp_network(void *context, const tutti_peer_t *peer, tutti_tl_network_t *network);
+
+void ucp_network_survey(ucp_state_t *state, const devices_t *devices);
 
 /* Sets the worker's handlers. */
 ucs_status_t ucp_listen(ucp_network_t *network);
