@@ -480,11 +480,11 @@ static void tree_allreduce_estimate(tutti_cost_t *cost)
 const tutti_method_t tutti_doubling_allreduce = {
     doubling_allreduce, doubling_estimate, true, {.fixed = 1, .per_radix = 1}};
 const tutti_method_t tutti_rabenseifner_allreduce = {
-    rabenseifner_allreduce, rabenseifner_estimate, true, {.fixed = 3}};
+    rabenseifner_allreduce, rabenseifner_estimate, true, {.fixed = 3, .splits = true}};
 const tutti_method_t tutti_rabenseifner_reduce = {
-    rabenseifner_reduce, rabenseifner_estimate, true, {.fixed = 3}};
+    rabenseifner_reduce, rabenseifner_estimate, true, {.fixed = 3, .splits = true}};
 const tutti_method_t tutti_direct_reduce = {
-    direct_reduce, direct_reduce_estimate, true, {.fixed = 3}};
+    direct_reduce, direct_reduce_estimate, true, {.fixed = 3, .splits = true}};
 const tutti_method_t tutti_halving_reduce_scatter = {
     halving_reduce_scatter, reduce_scatter_estimate, true, {.per_rank = 3}};
 const tutti_method_t tutti_tree_reduce = {

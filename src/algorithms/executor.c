@@ -21,6 +21,7 @@ typedef struct pending {
     uint32_t        peer;
     bool            unjudged; /* A receive that the wire has yet to accept. */
     bool            moot;     /* One that we have cancelled, since its block has ended earlier. */
+    bool            exposes;  /* It points into the caller's buffers. */
 } pending_t;
 
 typedef struct lane {
@@ -198,6 +199,7 @@ static void step_message(const tutti_executor_t *executor, const lane_t *lane,
     pending->message.status  = pending->moot ? UCC_OK : UCC_INPROGRESS;
     if (pending->moot)
         return;
+    pending->exposes          = step->at.space <= TUTTI_SPACE_DST;
     pending->message.buffer   = address_of(lane, step->at);
     pending->message.bytes    = step->bytes;
     pending->message.mem_type = mem_type_of(executor->call, step->at);
@@ -436,21 +438,35 @@ ucc_status_t tutti_executor_abort(tutti_executor_t *executor)
     return UCC_OK;
 }
 
-unsigned tutti_executor_awaited(const tutti_executor_t *executor, uint32_t *ranks, unsigned room)
+/* Once the call is aborted, an early receive that is still under way holds it up too. */
+static unsigned peers_list(const tutti_executor_t *executor, bool exposed, uint32_t *ranks,
+                           unsigned room)
 {
     unsigned count = 0;
     for (unsigned i = 0; i < executor->lane_count; i++) {
         const lane_t *lane = &executor->lanes[i];
-        for (size_t at = lane->landed; at < lane->posted && count < room; at++) {
+        const size_t  end  = executor->wire ? lane->posted : MAX(lane->posted, lane->early);
+        for (size_t at = lane->landed; at < end && count < room; at++) {
             const pending_t *pending = &lane->pending[at];
             unsigned         seen    = 0;
             while (seen < count && ranks[seen] != pending->peer)
                 seen++;
-            if (seen == count && pending->message.status == UCC_INPROGRESS)
+            if (seen == count && pending->message.status == UCC_INPROGRESS &&
+                (pending->exposes || !exposed))
                 ranks[count++] = pending->peer;
         }
     }
     return count;
+}
+
+unsigned tutti_executor_awaited(const tutti_executor_t *executor, uint32_t *ranks, unsigned room)
+{
+    return peers_list(executor, false, ranks, room);
+}
+
+unsigned tutti_executor_exposed(const tutti_executor_t *executor, uint32_t *ranks, unsigned room)
+{
+    return peers_list(executor, true, ranks, room);
 }
 
 tutti_choice_t tutti_executor_choice(const tutti_executor_t *executor)

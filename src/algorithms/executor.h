@@ -23,6 +23,8 @@ ucc_status_t tutti_executor_abort(tutti_executor_t *executor);
 
 /* Lists up to `room` ranks that have a message under way, and returns how many it listed. */
 unsigned tutti_executor_awaited(const tutti_executor_t *executor, uint32_t *ranks, unsigned room);
+/* The same, of the messages that point into the caller's buffers. */
+unsigned tutti_executor_exposed(const tutti_executor_t *executor, uint32_t *ranks, unsigned room);
 
 /* What the last post chose. */
 tutti_choice_t tutti_executor_choice(const tutti_executor_t *executor);

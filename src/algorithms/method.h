@@ -35,6 +35,7 @@ typedef struct tutti_method {
      * partial results multiply it. */
     struct {
         uint8_t fixed, per_radix, per_rank;
+        bool    splits; /* Each rank adds up only its share of a vector, and need stage no more. */
     } room;
 } tutti_method_t;
 

@@ -116,10 +116,30 @@ static bool is_unscaled(const tutti_builder_t *b, tutti_space_t space)
     return space == TUTTI_SPACE_SRC && b->fragment.call->scale.run;
 }
 
-static bool suits_wire(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *place)
+static uint32_t call_rank(const tutti_builder_t *b, uint32_t peer)
+{
+    return b->view.ranks ? b->view.ranks[peer] : peer;
+}
+
+/* With TUTTI_NOBODY: whether it is so for any peer. */
+static bool is_off_wire(const tutti_builder_t *b, tutti_space_t space, uint32_t peer)
+{
+    const tutti_fragment_t *fragment   = &b->fragment;
+    const uint32_t         *machine_of = fragment->machine_of;
+    if (!machine_of)
+        return fragment->off_wire[space];
+    if (peer == TUTTI_NOBODY)
+        return fragment->off_wire[space] || fragment->off_local[space];
+    return machine_of[call_rank(b, peer)] == machine_of[fragment->call->rank]
+               ? fragment->off_local[space]
+               : fragment->off_wire[space];
+}
+
+static bool suits_wire(const tutti_builder_t *b, uint32_t peer, tutti_ref_t ref,
+                       tutti_place_t *place)
 {
     return locate(b, ref, place) == ref.bytes && !is_unscaled(b, place->space) &&
-           !(is_callers(place->space) && b->fragment.off_wire[place->space]);
+           !(is_callers(place->space) && is_off_wire(b, place->space, peer));
 }
 
 static bool suits_kernel(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *place)
@@ -234,8 +254,7 @@ static bool may_be_early(const tutti_builder_t *b, const tutti_step_t *receive)
 static void emit_message(tutti_builder_t *b, tutti_step_kind_t kind, uint32_t peer,
                          tutti_place_t at, size_t bytes)
 {
-    tutti_step_t step = {
-        .kind = kind, .peer = b->view.ranks ? b->view.ranks[peer] : peer, .at = at, .bytes = bytes};
+    tutti_step_t step = {.kind = kind, .peer = call_rank(b, peer), .at = at, .bytes = bytes};
     if ((step.early = kind == TUTTI_STEP_RECV && may_be_early(b, &step)))
         b->plan->early_end = b->plan->steps.count + 1;
     ARRAY_PUSH(b, b->plan->steps, step);
@@ -278,7 +297,7 @@ void plan_send(tutti_builder_t *b, uint32_t peer, tutti_ref_t from)
     tutti_place_t at;
     if (from.space == TUTTI_SPACE_NONE)
         return;
-    if (swaps || !suits_wire(b, from, &at))
+    if (swaps || !suits_wire(b, peer, from, &at))
         plan_copy(b, round_scratch(b, from.bytes, &at), from);
     emit_message(b, TUTTI_STEP_SEND, peer, at, from.bytes);
 }
@@ -288,7 +307,7 @@ void plan_recv(tutti_builder_t *b, uint32_t peer, tutti_ref_t to)
     tutti_place_t at;
     if (to.space == TUTTI_SPACE_NONE)
         return;
-    if (!suits_wire(b, to, &at)) {
+    if (!suits_wire(b, peer, to, &at)) {
         const tutti_landing_t landing = {round_scratch(b, to.bytes, &at), to, peer};
         ARRAY_PUSH(b, b->landings, landing);
     }
@@ -432,13 +451,17 @@ size_t tutti_fragment_count(const tutti_call_t *call, size_t slice)
     return (longest - 1) / slice + 1;
 }
 
-/* Algorithms go over a vector many times, so it is staged once, and not step by step. */
+/* Most algorithms go over a vector many times, so it is staged once, and not step by step. One that
+ * splits it brings only this rank's share to the CPU, and leaves the rest to the wire. A pair has
+ * one round, whatever the algorithm. */
 static bool stages_whole(const tutti_builder_t *b, tutti_ref_t side)
 {
     const tutti_call_t *call = b->fragment.call;
     tutti_place_t       at;
+    const bool          splits = (b->fragment.splits || call->size == 2) && !b->fragment.layout;
     return (call->type & TUTTI_VECTOR_TYPES) &&
-           (!suits_wire(b, side, &at) || (call->reduction.run && !suits_kernel(b, side, &at)));
+           (!suits_wire(b, TUTTI_NOBODY, side, &at) ||
+            (call->reduction.run && !splits && !suits_kernel(b, side, &at)));
 }
 
 static void method_build(tutti_builder_t *b, tutti_build_fn build)
@@ -477,8 +500,8 @@ ucc_status_t tutti_plan_build(tutti_builder_t *b, tutti_plan_t *plan, tutti_buil
         const bool is_bcast = call->type == UCC_COLL_TYPE_BCAST;
         /* A premultiplied input needs no scratch where the output can take it. */
         tutti_place_t at;
-        const bool direct = call->scale.run && dst.bytes == src.bytes && suits_wire(b, dst, &at) &&
-                            suits_kernel(b, dst, &at);
+        const bool    direct = call->scale.run && dst.bytes == src.bytes &&
+                            suits_wire(b, TUTTI_NOBODY, dst, &at) && suits_kernel(b, dst, &at);
         const tutti_ref_t staged = b->src = b->dst = direct ? dst : plan_scratch(b, src.bytes);
         if (!is_bcast || call->rank == call->root)
             plan_copy(b, staged, src);

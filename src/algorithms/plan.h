@@ -80,6 +80,10 @@ typedef struct tutti_fragment {
     size_t                early_bytes; /* Shorter receives are not worth posting early. */
     bool                  spans_machines;
     const tutti_layout_t *layout; /* Set for a reduction that runs in stages: see stages.c. */
+    /* By rank, where peers on our own machine have `off_local` in place of `off_wire`. */
+    const uint32_t *machine_of;
+    bool            off_local[2];
+    bool            splits; /* As the method's. */
 } tutti_fragment_t;
 
 /* A range, as an algorithm sees it. */

@@ -12,7 +12,8 @@
 /* A shorter message is copied once more in less time than its receive would hold up our sends. */
 #define EARLY_BYTES ((size_t)16 << 10)
 
-/* Which ranks of which layout a grouped reduction spans. It is all zero for any other call. */
+/* Which ranks of which layout a call spans. It is all zero where its plan does not depend on that.
+ */
 typedef struct placement {
     uint64_t layout;
     uint32_t first;
@@ -68,9 +69,17 @@ void tutti_planner_destroy(tutti_planner_t *planner)
     free(planner);
 }
 
-static bool is_off_wire(const tutti_wire_t *wire, const tutti_buffer_t *buffer)
+/* A bit for each side that messages of `mem_types` cannot point into. */
+static unsigned sides_off(uint64_t mem_types, const tutti_call_t *call)
 {
-    return wire->stage_all || !(wire->mem_types & UCC_BIT(buffer->mem_type));
+    return !(mem_types & UCC_BIT(call->src.mem_type)) << TUTTI_SPACE_SRC |
+           !(mem_types & UCC_BIT(call->dst.mem_type)) << TUTTI_SPACE_DST;
+}
+
+static bool stages_by_peer(const tutti_call_t *call, const tutti_wire_t *wire)
+{
+    return wire->layout &&
+           sides_off(wire->local_mem_types, call) != sides_off(wire->mem_types, call);
 }
 
 static bool is_users_reduction(const tutti_call_t *call)
@@ -108,7 +117,7 @@ tutti_problem_t tutti_planner_problem(const tutti_call_t *call, const tutti_wire
 
 static placement_t placement_of(const tutti_call_t *call, const tutti_wire_t *wire)
 {
-    return wire->layout && is_grouped(call)
+    return wire->layout && (is_grouped(call) || stages_by_peer(call, wire))
                ? (placement_t){wire->layout->id, wire->first, wire->stride}
                : (placement_t){0};
 }
@@ -146,9 +155,10 @@ static unsigned reduction_traits(const tutti_call_t *call)
 static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutti_choice_t choice)
 {
     const unsigned traits =
-        call->in_place | is_users_reduction(call) << 1 | is_off_wire(wire, &call->src) << 2 |
-        is_off_wire(wire, &call->dst) << 3 | (call->src.mem_type == UCC_MEMORY_TYPE_HOST) << 4 |
-        (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5 | reduction_traits(call) << 6;
+        call->in_place | is_users_reduction(call) << 1 | sides_off(wire->mem_types, call) << 2 |
+        (call->src.mem_type == UCC_MEMORY_TYPE_HOST) << 4 |
+        (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5 | reduction_traits(call) << 6 |
+        sides_off(wire->local_mem_types, call) << 12;
     return (shape_t){.bytes         = call->bytes,
                      .src_bytes     = call->src.blocks ? call->src.block_bytes : 0,
                      .dst_bytes     = call->dst.blocks ? call->dst.block_bytes : 0,
@@ -177,7 +187,7 @@ static entry_t *entry_add(tutti_planner_t *planner, const tutti_call_t *call,
                           const tutti_wire_t *wire, const shape_t *shape)
 {
     tutti_problem_t problem = tutti_planner_problem(call, wire);
-    if (shape->placement.layout) {
+    if (shape->placement.layout && problem.grouped) {
         const tutti_layout_t *layout = layout_find(planner, call, wire);
         if (!layout)
             return NULL;
@@ -222,21 +232,27 @@ ucc_status_t tutti_planner_build(tutti_planner_t *planner, tutti_cached_plan_t *
                                  const tutti_call_t *call, const tutti_wire_t *wire,
                                  size_t fragment, tutti_plan_t *own)
 {
-    const entry_t        *entry  = (const entry_t *)cached;
-    const tutti_choice_t  choice = cached->estimate.choice;
-    const tutti_layout_t *layout = entry->in_stages ? layout_find(planner, call, wire) : NULL;
-    if (entry->in_stages && !layout)
+    const entry_t        *entry   = (const entry_t *)cached;
+    const tutti_choice_t  choice  = cached->estimate.choice;
+    const bool            by_peer = stages_by_peer(call, wire);
+    const tutti_layout_t *layout  = NULL;
+    if ((entry->in_stages || by_peer) && !(layout = layout_find(planner, call, wire)))
         return UCC_ERR_NO_MEMORY;
-    const tutti_fragment_t part = {
-        .call           = call,
-        .slice          = cached->estimate.slice,
-        .index          = fragment,
-        .radix          = choice.radix,
-        .least_bytes    = wire->least_bytes,
-        .early_bytes    = EARLY_BYTES,
-        .spans_machines = entry->spans_machines,
-        .layout         = layout,
-        .off_wire       = {is_off_wire(wire, &call->src), is_off_wire(wire, &call->dst)}};
+    const unsigned         off       = sides_off(wire->mem_types, call);
+    const unsigned         off_local = sides_off(wire->local_mem_types, call);
+    const tutti_fragment_t part      = {
+             .call           = call,
+             .slice          = cached->estimate.slice,
+             .index          = fragment,
+             .radix          = choice.radix,
+             .least_bytes    = wire->least_bytes,
+             .early_bytes    = EARLY_BYTES,
+             .spans_machines = entry->spans_machines,
+             .layout         = entry->in_stages ? layout : NULL,
+             .off_wire       = {off & 1, off & 2},
+             .machine_of     = by_peer && layout->spread.most > 1 ? layout->machine_of : NULL,
+             .off_local      = {off_local & 1, off_local & 2},
+             .splits         = choice.algorithm->method->room.splits};
     const ucc_status_t status =
         tutti_plan_build(&planner->builder, own, choice.algorithm->method->build, &part);
     if (status == UCC_OK && !entry->shape.spans && own->steps.count <= MOST_KEPT_STEPS &&

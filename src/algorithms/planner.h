@@ -15,13 +15,14 @@ struct tutti_wire {
     void (*cancel)(const tutti_wire_t *wire, uint32_t rank, tutti_message_t *message);
     /* Judges a receive that is UCC_OK: is it of this call, and of the right length? */
     ucc_status_t (*accept)(const tutti_wire_t *wire, uint32_t rank, const tutti_message_t *message);
-    unsigned       lanes;     /* 1 to TUTTI_MAX_LANES, equal on all ranks. */
-    tutti_net_t    net;       /* Equal on all ranks, */
-    tutti_fabric_t fabric;    /* as this is. */
-    uint64_t       mem_types; /* What a message may carry. The executor stages the rest. */
-    bool           stage_all; /* No message may point into the caller's buffers. */
-    uint32_t       sharing;   /* The most ranks on one machine, where there are several machines. */
-    size_t         least_bytes; /* An alltoallv's shorter blocks have gone another way. */
+    unsigned       lanes;  /* 1 to TUTTI_MAX_LANES, equal on all ranks. */
+    tutti_net_t    net;    /* Equal on all ranks, */
+    tutti_fabric_t fabric; /* as this is. */
+    /* The caller's memory that a message may point into. The executor stages the rest. The second
+     * is for peers on our machine, and counts only with a `layout`. */
+    uint64_t mem_types, local_mem_types;
+    uint32_t sharing;     /* The most ranks on one machine, where there are several machines. */
+    size_t   least_bytes; /* An alltoallv's shorter blocks have gone another way. */
     /* The team's, where it spans machines and one has several ranks. The call's rank r is the
      * team's `first + r * stride`. */
     const tutti_layout_t *layout;

@@ -123,7 +123,10 @@ private:
 
     void claim(uint32_t rank, const tutti_step_t &step)
     {
-        require(step.at.space > TUTTI_SPACE_DST || !world.members[rank].off_wire[step.at.space],
+        const Member &member = world.members[rank];
+        const bool    local  = world.layout.machine_of[step.peer] == world.layout.machine_of[rank];
+        require(step.at.space > TUTTI_SPACE_DST ||
+                    !(local ? member.off_local : member.off_wire)[step.at.space],
                 rank, "puts unsuitable memory on the wire");
         const bool sends = step.kind == TUTTI_STEP_SEND;
         Cell      *ours  = cells(rank, step.at, step.bytes);

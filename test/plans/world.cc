@@ -115,8 +115,11 @@ void describe(const Case &shape, uint32_t rank, Member &member)
     const bool     device[2] = {(draw & 1) != 0, (draw & (call.in_place ? 1 : 2)) != 0};
     call.src.mem_type        = device[0] ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST;
     call.dst.mem_type        = device[1] ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST;
-    for (unsigned side = 0; side < 2; side++)
-        member.off_wire[side] = (draw & 8) || (device[side] && !(draw & 4));
+    const bool local_off     = shape.staging && mix(shape.seed + 2, rank) % 3 == 0;
+    for (unsigned side = 0; side < 2; side++) {
+        member.off_wire[side]  = (draw & 8) || (device[side] && !(draw & 4));
+        member.off_local[side] = member.off_wire[side] || local_off;
+    }
 }
 
 } // namespace
@@ -180,7 +183,10 @@ std::vector<Plan> World::build(const tutti_algorithm_t &algorithm, unsigned radi
                                        shape.least_bytes,
                                        0,
                                        whole.spread.machines > 1,
-                                       in_stages ? &layout : nullptr};
+                                       in_stages ? &layout : nullptr,
+                                       layout.spread.most > 1 ? layout.machine_of : nullptr,
+                                       {member.off_local[0], member.off_local[1]},
+                                       algorithm.method->room.splits};
         if (fragment < tutti_fragment_count(&member.call, slice))
             built &= tutti_plan_build(&builder, &plans[member.call.rank], algorithm.method->build,
                                       &part) == UCC_OK;

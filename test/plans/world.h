@@ -61,7 +61,7 @@ struct Member {
     tutti_call_t              call;
     size_t                    src_at, dst_at, bytes;
     std::vector<tutti_span_t> src_spans, dst_spans;
-    bool                      off_wire[2];
+    bool                      off_wire[2], off_local[2];
 };
 
 struct Plan : tutti_plan_t {

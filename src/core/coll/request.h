@@ -80,6 +80,7 @@ typedef struct tutti_request {
 
     /* ---- Written by fault/ ---- */
     double   ask_at;
+    double   cut_off_at;  /* Out of time: when peers that hold its buffers are given up. Or 0. */
     double   deserted_at; /* When we saw that a send's or receive's peer has destroyed the team. */
     uint32_t asked;
     bool     said_late, recalling;

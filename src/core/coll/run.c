@@ -9,6 +9,9 @@
 #include <stdlib.h>
 
 #define RUN_MAX_RECALLS 256
+/* With a timeout, host blocks up to this size are staged. The copy is cheap, and such a call then
+ * never costs a connection. */
+#define RUN_STAGED_BYTES ((size_t)64 << 10)
 
 static tutti_run_t *run_of(const tutti_wire_t *wire)
 {
@@ -124,17 +127,30 @@ static tutti_run_t *run_take(ucc_context_h context)
 }
 
 /* A transport may register one allocation of a stitched range, or make a driver call that waits
- * for the very stream that a triggered call holds. Those calls go through our own staging. */
-static uint64_t run_mem_types(const tutti_request_t *request)
+ * for the very stream that a triggered call holds. Those calls go through our own staging.
+ *
+ * A timeout must not wait for a message, and only closing its connection takes one back. So such a
+ * call lends its buffers only to remote peers, which the watchdog can cut off. */
+static void run_choose_memory(const tutti_request_t *request, tutti_wire_t *wire)
 {
-    const uint64_t host = UCC_BIT(UCC_MEMORY_TYPE_HOST);
-    const uint64_t types =
-        request->route->local->attr.mem_types & request->route->remote->attr.mem_types;
-    const tutti_request_t *whole = request->whole ? request->whole : request;
-    return types == host || whole->trigger.engine || tutti_buffer_stitched(&request->call.src) ||
-                   tutti_buffer_stitched(&request->call.dst)
-               ? host
-               : types;
+    const uint64_t         host   = UCC_BIT(UCC_MEMORY_TYPE_HOST);
+    const tutti_call_t    *call   = &request->call;
+    const tutti_request_t *whole  = request->whole ? request->whole : request;
+    uint64_t               local  = request->route->local->attr.mem_types;
+    uint64_t               remote = request->route->remote->attr.mem_types;
+
+    if ((local | remote) != host && (whole->trigger.engine || tutti_buffer_stitched(&call->src) ||
+                                     tutti_buffer_stitched(&call->dst)))
+        local = remote = host;
+    if (!isinf(request->timeout)) {
+        local = 0;
+        if (!request->team->severable)
+            remote = 0;
+        else if (tutti_fragment_count(call, RUN_STAGED_BYTES) == 1)
+            remote &= ~host;
+    }
+    wire->local_mem_types = local;
+    wire->mem_types       = request->team->one_machine ? local : remote;
 }
 
 /* A one-sided call's second plan. */
@@ -145,7 +161,7 @@ TUTTI_COLD static ucc_status_t run_follow_exchange(tutti_request_t *request)
     if (status != UCC_OK)
         return status;
     if (request->route->remote)
-        run->wire.mem_types = run_mem_types(request);
+        run_choose_memory(request, &run->wire);
     return tutti_executor_post(run->executor, &request->call, &run->wire, request->route->choice);
 }
 
@@ -173,14 +189,12 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
         (tutti_header_t){tutti_request_key(request), request->call.check, request->history};
     run->header.key.source = team->rank;
     run->wire.lanes        = TUTTI_MAX_LANES;
-    run->wire.net = team->one_machine ? TUTTI_NET_SHARED_MEMORY : TUTTI_NET_BETWEEN_MACHINES;
-    /* A message cannot always be taken back, and a timeout must not wait for one. */
-    run->wire.stage_all = !isinf(request->timeout);
-    run->wire.mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST);
+    run->wire.net       = team->one_machine ? TUTTI_NET_SHARED_MEMORY : TUTTI_NET_BETWEEN_MACHINES;
+    run->wire.mem_types = run->wire.local_mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST);
     tutti_hierarchy_describe(request, &run->wire);
     if (route->remote) { /* Only a call of one rank has none. */
-        run->wire.mem_types = run_mem_types(request);
-        run->may_jam        = route->local->tl->check && !team->detour;
+        run_choose_memory(request, &run->wire);
+        run->may_jam = route->local->tl->check && !team->detour;
         team->polls |= 1U << tutti_transport_index(team->context, route->local) |
                        1U << tutti_transport_index(team->context, route->remote);
     }
@@ -209,13 +223,21 @@ void tutti_run_recall(const tutti_request_t *request)
     }
 }
 
+uint32_t tutti_run_holder(const tutti_request_t *request)
+{
+    uint32_t rank;
+    return request->run && tutti_executor_exposed(request->run->executor, &rank, 1)
+               ? tutti_request_member(request, rank)
+               : TUTTI_NO_RANK;
+}
+
 ucc_status_t tutti_run_abort(tutti_request_t *request, bool force)
 {
     tutti_run_t *run = request->run;
     if (!run)
         return UCC_OK;
     if (tutti_executor_abort(run->executor) == UCC_INPROGRESS) {
-        if (!force && !run->wire.stage_all)
+        if (!force && (isinf(request->timeout) || tutti_run_holder(request) != TUTTI_NO_RANK))
             return UCC_INPROGRESS;
         tutti_run_recall(request);
     }

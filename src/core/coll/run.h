@@ -22,6 +22,9 @@ ucc_status_t tutti_run_test(tutti_request_t *request, bool *moved);
 /* Answers UCC_INPROGRESS while a message may still touch the caller's buffers, unless `force`. */
 ucc_status_t tutti_run_abort(tutti_request_t *request, bool force);
 
+/* A member whose transport still has a message into the caller's buffers, or TUTTI_NO_RANK. */
+uint32_t tutti_run_holder(const tutti_request_t *request);
+
 /* Asks the receivers of an aborted run's messages to drop them. */
 void tutti_run_recall(const tutti_request_t *request);
 

@@ -415,7 +415,7 @@ tutti_request_t *tutti_part_create(tutti_request_t *whole, ucc_team_h subteam,
     if (!part)
         return NULL;
     part->whole        = whole;
-    part->timeout      = whole->timeout; /* So that it stages. Only the whole is watched. */
+    part->timeout      = whole->timeout; /* For its staging. Only the whole is watched. */
     part->signature    = whole->signature;
     part->history      = whole->history;
     part->call         = *call;

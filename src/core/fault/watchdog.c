@@ -20,6 +20,10 @@
 /* For messages from a peer that has moved on and no longer remembers the call. */
 #define WATCHDOG_PATIENCE_SECONDS 5.0
 
+/* For a peer to let go of the buffers of a call that has run out of time. One that polls takes a
+ * few milliseconds. */
+#define WATCHDOG_LET_GO_SECONDS 0.5
+
 /* A team's calls that ask their peers in one tick. Thousands may be waiting for one late rank. */
 #define WATCHDOG_MOST_ASKING 32
 /* A team with many open calls is visited less often, so that the visits take under 1% of the time.
@@ -322,6 +326,39 @@ static void watchdog_recall(const tutti_request_t *request)
     }
 }
 
+/* Each peer that is given up ends its messages, so the next holder shows. */
+static void watchdog_cut_off(const tutti_request_t *request)
+{
+    for (uint32_t rank; request && (rank = tutti_run_holder(request)) != TUTTI_NO_RANK;) {
+        tutti_proc_t *proc = request->team->members[rank].proc;
+        if (proc->released)
+            return;
+        ucc_team_h team = tutti_request_whole(request, &rank)->team;
+        tutti_team_warn(team,
+                        "rank %u gives up %s, which holds a buffer of a call that is out of "
+                        "time and does not answer",
+                        tutti_job_rank(team, team->rank),
+                        tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text);
+        tutti_detector_drop(proc);
+    }
+}
+
+/* A failed call with a timeout must end, though a remote peer holds its buffers and has stopped. */
+static void watchdog_take_back(tutti_request_t *request, double now)
+{
+    if (isinf(request->timeout) || request->ask_at == 0 /* It has yet to be recalled. */ ||
+        (request->failure != UCC_ERR_TIMED_OUT && now < request->deadline))
+        return;
+    if (request->cut_off_at == 0)
+        request->cut_off_at = now + WATCHDOG_LET_GO_SECONDS;
+    if (now < request->cut_off_at)
+        return;
+    tutti_context_poll(request->team->context, UINT32_MAX); /* We may have been away ourselves. */
+    watchdog_cut_off(request);
+    for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++)
+        watchdog_cut_off(tutti_hierarchy_part(request, which));
+}
+
 /* Returns whether the request has stood still since the last tick. */
 static bool watchdog_request(tutti_request_t *request, double now, unsigned *asking)
 {
@@ -338,6 +375,7 @@ static bool watchdog_request(tutti_request_t *request, double now, unsigned *ask
         tutti_request_stands_still(request, now);
         request->recalling     = false;
         request->deserted_at   = 0;
+        request->cut_off_at    = 0;
         request->ask_at        = 0;
         request->said_late     = false;
         request->awaited.count = 0;
@@ -350,6 +388,8 @@ static bool watchdog_request(tutti_request_t *request, double now, unsigned *ask
         watchdog_peers(request, now, asking);
     else if (tutti_watchdog_time_to_ask(request->team, request->since, &request->ask_at, now))
         watchdog_recall(request);
+    if (request->failure)
+        watchdog_take_back(request, now);
     /* A receive may stay open for ever. Of calls that wait together, one warns. */
     if (!request->said_late && now > request->since + team->context->settings->late_after &&
         (request->call.type != TUTTI_CALL_RECV || request->transfer->awaited)) {

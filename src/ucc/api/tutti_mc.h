@@ -251,6 +251,11 @@ typedef struct tutti_mc {
 
     /* The kernel for host memory, or NULL where the datatype cannot be scaled. */
     tutti_scale_fn (*scale_find)(ucc_datatype_t datatype);
+
+    /* Has this thread work in the device context that owns `address`, for `alloc` and for other
+     * libraries' calls. If that succeeds, `leave` follows with what it has saved. */
+    bool (*enter)(const void *address, unsigned *saved);
+    void (*leave)(unsigned saved);
 } tutti_mc_t;
 
 /* The usable component that serves `type`, or NULL. */

@@ -65,6 +65,22 @@ static ucc_status_t cuda_alloc(ucc_memory_type_t type, size_t bytes, void **addr
     return status == UCC_OK ? cuda_alloc_in(context, type, bytes, address) : status;
 }
 
+static bool cuda_enter(const void *address, unsigned *saved)
+{
+    const cuda_allocation_t allocation = cuda_allocation_at((CUdeviceptr)address);
+    cuda_context_t         *context;
+    if (!cuda_on_gpu(&allocation) ||
+        cuda_context_find(allocation.context, allocation.device, &context) != UCC_OK)
+        return false;
+    *saved = cuda_context_enter(context);
+    return true;
+}
+
+static void cuda_leave(unsigned saved)
+{
+    cuda_context_leave((CUstreamCaptureMode)saved);
+}
+
 static unsigned cuda_card_access(void)
 {
     const int devices = cuda_devices();
@@ -140,4 +156,6 @@ TUTTI_EXPORT const tutti_mc_t tutti_plugin = {
     .card_access = cuda_card_access,
     .card_alloc  = cuda_card_alloc,
     .dormant     = cuda_dormant,
+    .enter       = cuda_enter,
+    .leave       = cuda_leave,
 };

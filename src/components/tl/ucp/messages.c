@@ -8,6 +8,8 @@
 
 /* The longest that a context waits for its last bytes to leave. */
 #define UCP_CLOSE_SECONDS 3.0
+/* The longest that we wait for a card to let go of a closed endpoint's buffers. */
+#define UCP_CARD_SECONDS 0.25
 /* Up to here UCX should copy a message, and end the send at once. */
 #define UCP_COPIED_BYTES 2048
 
@@ -21,6 +23,7 @@
 /* Lies in a message's scratch while UCX has it. */
 typedef struct __attribute__((may_alias)) ucp_transfer {
     LIST_ENTRY(ucp_transfer) entry;
+    ucp_state_t *state;
     void        *request; /* NULL until the call that started it has returned. */
     ucs_status_t status;  /* What its callback has said before that. */
 } ucp_transfer_t;
@@ -51,6 +54,7 @@ static void ucp_end(tutti_message_t *message, ucs_status_t status)
     ucp_transfer_t *transfer = ucp_transfer(message);
     if (transfer->request) {
         LIST_REMOVE(transfer, entry);
+        transfer->state->on_gpu -= message->mem_type != UCC_MEMORY_TYPE_HOST;
         ucp_request_free(transfer->request); /* That also silences its callback. */
     }
     tutti_message_end(message, ucp_outcome(message, status));
@@ -82,8 +86,30 @@ static void ucp_track(ucp_state_t *state, tutti_message_t *message, ucs_status_p
         ucp_end(message, ucp_transfer(message)->status);
     } else {
         ucp_transfer(message)->request = request;
+        ucp_transfer(message)->state   = state;
+        state->on_gpu += message->mem_type != UCC_MEMORY_TYPE_HOST;
         LIST_INSERT_HEAD(&state->transfers, ucp_transfer(message), entry);
     }
+}
+
+/* UCX before 1.19 copies GPU memory in the thread's CUDA context, and a progress thread has none.
+ */
+static void ucp_enter_gpu(ucp_state_t *state, const tutti_message_t *message)
+{
+    if (TUTTI_LIKELY(message->mem_type == UCC_MEMORY_TYPE_HOST) || state->entered)
+        return;
+    const tutti_mc_t *mc = tutti_mc_for(message->mem_type);
+    if (mc->enter && mc->enter(message->buffer, &state->saved))
+        state->entered = mc;
+}
+
+/* UCX may go on with a message within the poll that has started it, so the poll leaves last. */
+static void ucp_leave_gpu(ucp_state_t *state)
+{
+    if (TUTTI_LIKELY(!state->entered) || state->polling)
+        return;
+    state->entered->leave(state->saved);
+    state->entered = NULL;
 }
 
 static void ucp_endpoint_failed(void *peer, ucp_ep_h endpoint, ucs_status_t status)
@@ -143,8 +169,8 @@ TUTTI_COLD static ucp_ep_h ucp_connect(ucp_state_t *state, tutti_message_t *mess
 
 void ucp_send(void *context, tutti_message_t *message)
 {
-    const ucp_state_t *state = context;
-    uint32_t           haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
+    ucp_state_t *state = context;
+    uint32_t     haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
     /* This makes the peer connect back now. Later we may have left, and UCX would print an error.
      */
     if (TUTTI_UNLIKELY(!message->peer->state) && state->card->queues == UCP_QUEUES_USUAL)
@@ -163,13 +189,15 @@ void ucp_send(void *context, tutti_message_t *message)
     }
     *ucp_transfer(message) = (ucp_transfer_t){.status = UCS_INPROGRESS};
     ucp_ep_h endpoint      = message->peer->state;
-    if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(context, message)))
+    if (TUTTI_UNLIKELY(!endpoint || message->detour) && !(endpoint = ucp_connect(state, message))) {
         tutti_message_end(message, UCC_ERR_IO_ERROR);
-    else
-        ucp_track(context, message,
-                  ucp_am_send_nbx(endpoint, UCP_ID_MESSAGE, &message->header,
-                                  sizeof(message->header), message->buffer, message->bytes,
-                                  &param));
+        return;
+    }
+    ucp_enter_gpu(state, message);
+    ucp_track(state, message,
+              ucp_am_send_nbx(endpoint, UCP_ID_MESSAGE, &message->header, sizeof(message->header),
+                              message->buffer, message->bytes, &param));
+    ucp_leave_gpu(state);
 }
 
 static void *ucp_offered(uintptr_t offer)
@@ -213,9 +241,11 @@ void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
         return;
     }
     *ucp_transfer(message) = (ucp_transfer_t){.status = UCS_INPROGRESS};
+    ucp_enter_gpu(state, message);
     ucp_track(state, message,
               ucp_am_recv_data_nbx(ucp_offering(state, offer), ucp_offered(offer), message->buffer,
                                    message->got_bytes, &param));
+    ucp_leave_gpu(state);
 }
 
 static ucs_status_t ucp_arrived(void *network, const void *header, size_t header_bytes, void *data,
@@ -281,8 +311,14 @@ bool ucp_progress(void *context)
 {
     ucp_state_t *state = context;
     bool moved = TUTTI_UNLIKELY(!LIST_EMPTY(&state->routes.searches)) && route_progress(state);
+    for (ucp_transfer_t *transfer = state->on_gpu ? LIST_FIRST(&state->transfers) : NULL;
+         transfer && !state->entered; transfer = LIST_NEXT(transfer, entry))
+        ucp_enter_gpu(state, TUTTI_OWNER(transfer, tutti_message_t, scratch));
+    state->polling = true;
     for (unsigned i = 0; i < state->n_networks; i++)
         moved |= ucp_worker_progress(state->networks[i].worker) > 0;
+    state->polling = false;
+    ucp_leave_gpu(state);
     return moved;
 }
 
@@ -342,6 +378,15 @@ static void ucp_abandon(ucp_state_t *state, const tutti_peer_t *peer, bool detou
     }
 }
 
+/* A card works on until UCX has flushed its queue and revoked its keys. UCX then ends the messages.
+ */
+static void ucp_await_card(ucp_state_t *state, const tutti_peer_t *peer)
+{
+    for (const double end = tutti_now() + UCP_CARD_SECONDS;
+         state->card->rdma && ucp_has_transfers(state, peer) && tutti_now() < end;)
+        ucp_progress(state);
+}
+
 void ucp_peer_release(void *context, tutti_peer_t *peer)
 {
     const bool peer_mode = ucp_in_peer_mode(context, peer);
@@ -354,9 +399,14 @@ void ucp_peer_release(void *context, tutti_peer_t *peer)
      */
     if (!peer_mode && !peer->lost && ucp_has_transfers(context, peer))
         return;
+    /* A peer that has only sent has an endpoint of UCX's own making, which this takes over. */
+    if (!peer->state && !peer->near && ucp_has_transfers(context, peer))
+        ucp_open_endpoint(context, peer, true, &peer->state);
     if (peer->state)
         ucp_close(context, peer, peer->state, peer_mode);
     peer->state = peer->detour = NULL;
+    if (peer_mode)
+        ucp_await_card(context, peer);
     if (peer_mode || peer->lost)
         ucp_abandon(context, peer, true);
 }

@@ -52,6 +52,10 @@ typedef struct ucp_state {
     bool               check_arrived;
     void              *arriving; /* The offer whose handler runs, until it is dropped. */
     LIST_HEAD(, ucp_transfer) transfers;
+    unsigned          on_gpu;  /* How many of those have GPU memory. */
+    const tutti_mc_t *entered; /* Set while this thread works in a GPU's context for UCX, */
+    unsigned          saved;   /* with what that has saved. */
+    bool              polling;
     SLIST_HEAD(, ucp_closing) closings;
 } ucp_state_t;
 
