@@ -193,7 +193,7 @@ static uint64_t predict(const tutti_problem_t *problem, tutti_choice_t choice, s
                          .widening = MAX(problem->widening, 1),
                          .radix    = choice.radix,
                          .bytes    = bytes / fragments,
-                         .sliced   = fragments > 1};
+                         .sliced   = fragments > 1 || problem->scattered};
     if (stages && !(problem->type & TUTTI_VECTOR_TYPES))
         cost.bytes *= problem->spread.most;
     if (problem->size > 1)

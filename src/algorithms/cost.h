@@ -78,7 +78,8 @@ typedef struct tutti_problem {
     unsigned       widening;
     tutti_spread_t spread;
 
-    tutti_fabric_t fabric; /* Counts between machines. */
+    tutti_fabric_t fabric;    /* Counts between machines. */
+    bool           scattered; /* Every rank knows that no two blocks lie side by side. */
 } tutti_problem_t;
 
 typedef struct tutti_estimate {

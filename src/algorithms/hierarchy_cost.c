@@ -12,6 +12,12 @@
 #define BYTES_A_MACHINE      ((size_t)256 << 10)
 #define LEAST_FRAGMENT_BYTES (2 * BYTES_A_MACHINE)
 
+/* A rail's share of a fragment. Its parts run one after another, so a short one leaves the card
+ * idle at its ends. A call whose whole share is below the last stays with the leaders. */
+#define MOST_SHARE_BYTES  ((size_t)64 << 20)
+#define LEAST_SHARE_BYTES ((size_t)256 << 10)
+#define RAILS_FROM_BYTES  ((size_t)16 << 10)
+
 #define SAVES_BYTES ~(UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER | TUTTI_ALLTOALL_TYPES)
 
 /* How much of a fragment a call on one machine handles. */
@@ -38,6 +44,26 @@ static const struct scheme {
      ALL_FOR_EACH, ALL_FOR_EACH},
     {0}};
 
+/* Here an allgather and a reduce_scatter make one local call for each machine's blocks. */
+static const struct scheme rail_schemes[] = {
+    {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_REDUCE_SCATTER, UCC_COLL_TYPE_ALLREDUCE,
+     UCC_COLL_TYPE_ALLGATHER, ALL, ALL},
+    {UCC_COLL_TYPE_REDUCE, UCC_COLL_TYPE_REDUCE_SCATTER, UCC_COLL_TYPE_REDUCE, UCC_COLL_TYPE_GATHER,
+     ALL, ALL},
+    {UCC_COLL_TYPE_BCAST, 0, UCC_COLL_TYPE_BCAST, UCC_COLL_TYPE_ALLGATHER, ALL, ALL},
+    {UCC_COLL_TYPE_ALLGATHER | UCC_COLL_TYPE_ALLGATHERV, 0, UCC_COLL_TYPE_ALLGATHERV,
+     UCC_COLL_TYPE_ALLGATHER, OUR_SHARE, OUR_SHARE},
+    {UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV, UCC_COLL_TYPE_REDUCE_SCATTER,
+     UCC_COLL_TYPE_REDUCE_SCATTER, 0, OUR_SHARE, OUR_SHARE},
+    {0}};
+
+static const struct scheme *scheme_find(const struct scheme *scheme, ucc_coll_type_t type)
+{
+    while (scheme->types && !(scheme->types & type))
+        scheme++;
+    return scheme->types ? scheme : NULL;
+}
+
 static uint64_t local_time(const tutti_problem_t *flat, tutti_spread_t spread, ucc_coll_type_t type,
                            load_t load, size_t bytes)
 {
@@ -48,9 +74,9 @@ static uint64_t local_time(const tutti_problem_t *flat, tutti_spread_t spread, u
         load == ALL ? bytes : (load == OUR_SHARE ? bytes / flat->size : bytes) * spread.most;
     local.net     = TUTTI_NET_SHARED_MEMORY;
     local.sharing = 1;
-    local.spread  = (tutti_spread_t){1, spread.most, true};
+    local.spread  = (tutti_spread_t){1, spread.most, true, spread.most};
     local.shrinks = false;
-    local.grouped &= type == UCC_COLL_TYPE_REDUCE;
+    local.grouped &= type == UCC_COLL_TYPE_REDUCE || type == UCC_COLL_TYPE_REDUCE_SCATTER;
     local.in_rank_order &= local.grouped;
     local.widening = local.grouped ? flat->widening : 1;
     return type ? tutti_cost_choose(&local, (tutti_choice_t){0}).picoseconds : 0;
@@ -66,69 +92,137 @@ static uint64_t barrier_time(const tutti_problem_t *remote)
     return tutti_cost_choose(&barrier, (tutti_choice_t){0}).picoseconds;
 }
 
+static size_t blocks_of(const tutti_problem_t *flat)
+{
+    return flat->type & TUTTI_VECTOR_TYPES ? 1 : flat->size;
+}
+
+static uint64_t fragments_of(const tutti_problem_t *flat, size_t slice)
+{
+    return MAX(howmany(flat->bytes / blocks_of(flat), slice), 1);
+}
+
+/* The call that one rail makes. Rails that outnumber the cards share them. */
+static tutti_problem_t remote_problem(const tutti_problem_t *flat, tutti_spread_t spread,
+                                      const struct scheme *scheme, uint32_t rails, size_t bytes)
+{
+    tutti_problem_t remote = *flat;
+    remote.type            = scheme->across;
+    remote.size            = spread.machines;
+    remote.bytes           = scheme->up_load == ALL_FOR_EACH ? bytes * spread.most : bytes / rails;
+    remote.sharing         = 1;
+    remote.spread          = (tutti_spread_t){spread.machines, 1, true, 1};
+    remote.scattered       = rails > 1 && scheme->across == UCC_COLL_TYPE_ALLGATHERV;
+    if (rails > MAX(flat->fabric.cards, 1))
+        remote.fabric.mbits = (uint32_t)MAX(TUTTI_PICOSECONDS_A_BYTE * MAX(flat->fabric.cards, 1) /
+                                                (tutti_fabric_link(flat->fabric).per_byte * rails),
+                                            1);
+    return remote;
+}
+
 static tutti_hierarchy_estimate_t pipeline_predict(const tutti_problem_t *flat,
                                                    tutti_spread_t         spread,
-                                                   const struct scheme *scheme, size_t slice)
+                                                   const struct scheme *scheme, tutti_cut_t cut)
 {
-    const size_t    blocks    = flat->type & TUTTI_VECTOR_TYPES ? 1 : flat->size;
-    const uint64_t  fragments = MAX(howmany(flat->bytes / blocks, slice), 1);
-    const size_t    bytes     = flat->bytes / fragments;
-    tutti_problem_t remote    = *flat;
-    remote.type               = scheme->across;
-    remote.size               = spread.machines;
-    remote.bytes              = scheme->up_load == ALL_FOR_EACH ? bytes * spread.most : bytes;
-    remote.sharing            = 1;
-    remote.spread             = (tutti_spread_t){spread.machines, 1, true};
+    const uint64_t        fragments = fragments_of(flat, cut.slice);
+    const size_t          bytes     = flat->bytes / fragments;
+    const tutti_problem_t remote    = remote_problem(flat, spread, scheme, cut.rails, bytes);
 
-    const bool     packs  = blocks > 1 && (fragments > 1 || !spread.consecutive);
+    const bool     in_blocks = blocks_of(flat) > 1;
+    const bool     packs  = in_blocks && cut.rails == 1 && (fragments > 1 || !spread.consecutive);
     const size_t   copied = (packs ? bytes : 0) + (remote.bytes > bytes ? 2 * remote.bytes : 0);
-    const uint64_t local  = local_time(flat, spread, scheme->up, scheme->up_load, bytes) +
-                           local_time(flat, spread, scheme->down, scheme->down_load, bytes) +
-                           copied * tutti_link(TUTTI_NET_SHARED_MEMORY)->copy_per_byte;
+    const uint64_t calls  = in_blocks && cut.rails > 1 ? spread.machines : 1;
+    const uint64_t local =
+        calls * (local_time(flat, spread, scheme->up, scheme->up_load, bytes) +
+                 local_time(flat, spread, scheme->down, scheme->down_load, bytes)) +
+        copied * tutti_link(TUTTI_NET_SHARED_MEMORY)->copy_per_byte;
     const tutti_estimate_t across = tutti_cost_choose(&remote, (tutti_choice_t){0});
     /* Where leaders save messages but no bytes, their copies count in full. */
     const uint64_t hidden    = flat->type & SAVES_BYTES ? MIN(local, across.picoseconds) : 0;
     const uint64_t agreement = fragments > 1 ? barrier_time(&remote) : 0;
     return (tutti_hierarchy_estimate_t){
-        slice, fragments * (local + across.picoseconds - hidden) + hidden + agreement, across,
-        false};
+        cut, fragments * (local + across.picoseconds - hidden) + hidden + agreement, across, false};
 }
 
-tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
-                                                    tutti_spread_t         spread)
+/* The slice is chosen as if a machine's phases together took as long as the network's. GPUs are
+ * about that fast, and the host's memory is so much slower that the slice hardly matters. */
+static tutti_hierarchy_estimate_t rails_estimate(const tutti_problem_t *flat, tutti_spread_t spread)
 {
-    const struct scheme       *scheme = schemes;
+    const struct scheme       *scheme = scheme_find(rail_schemes, flat->type);
+    const uint32_t             rails  = tutti_hierarchy_rails(spread, flat->fabric);
+    const bool                 vector = flat->type & TUTTI_VECTOR_TYPES;
+    const size_t               grain  = flat->element_bytes * TUTTI_RAIL_GRAIN;
     tutti_hierarchy_estimate_t best   = {0};
-    while (scheme->types && !(scheme->types & flat->type))
-        scheme++;
-    if (!scheme->types || spread.machines == 1 || spread.most == 1 ||
-        (flat->in_rank_order && !spread.consecutive))
+    uint64_t                   least  = UINT64_MAX;
+    if (!scheme || rails == 1 || flat->bytes / rails < RAILS_FROM_BYTES ||
+        (!vector && rails < spread.most)) /* Some block would have no rail. */
         return best;
 
-    const size_t blocks = flat->type & TUTTI_VECTOR_TYPES ? 1 : flat->size;
+    const bool stages = scheme->up && flat->type != UCC_COLL_TYPE_ALLREDUCE;
+    for (size_t share = stages ? TUTTI_RAIL_STAGING_BYTES : MOST_SHARE_BYTES;
+         share >= LEAST_SHARE_BYTES; share /= 2) {
+        const size_t slice =
+            vector ? share / grain * grain * rails : share / spread.machines / grain * grain;
+        if (!slice || (share / 2 >= MAX(flat->bytes / rails, LEAST_SHARE_BYTES)))
+            continue;
+        const tutti_hierarchy_estimate_t route =
+            pipeline_predict(flat, spread, scheme, (tutti_cut_t){slice, rails});
+        const uint64_t time = (fragments_of(flat, slice) + 1) * route.across.picoseconds;
+        if (time < least) {
+            least = time;
+            best  = route;
+        }
+    }
+    return best;
+}
+
+static tutti_hierarchy_estimate_t
+leaders_estimate(const tutti_problem_t *flat, tutti_spread_t spread, const struct scheme *scheme)
+{
+    tutti_hierarchy_estimate_t best   = {0};
+    const size_t               blocks = blocks_of(flat);
     const size_t copies = scheme->up_load == ALL_FOR_EACH ? 2 * (size_t)spread.most : 1;
     const size_t unit   = flat->element_bytes;
     size_t       room   = spread.machines * BYTES_A_MACHINE;
     if (!(flat->type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_BCAST))) /* These stage nothing. */
         room = MIN(room, TUTTI_STAGING_BYTES / copies);
 
-    /* Its sizes are private, so it is taken to be small. */
-    tutti_problem_t problem = *flat;
-    if (flat->type == UCC_COLL_TYPE_ALLTOALLV)
-        problem.bytes = blocks * TUTTI_CELL_BYTES;
     if (room / blocks < (flat->type == UCC_COLL_TYPE_ALLTOALLV ? TUTTI_CELL_BYTES : unit))
         return best;
     do {
         const tutti_hierarchy_estimate_t route =
-            pipeline_predict(&problem, spread, scheme, room / blocks / unit * unit);
-        if (!best.slice || route.picoseconds < best.picoseconds)
+            pipeline_predict(flat, spread, scheme, (tutti_cut_t){room / blocks / unit * unit, 1});
+        if (!best.cut.slice || route.picoseconds < best.picoseconds)
             best = route;
         do
             room /= 2;
-        while (room >= MAX(problem.bytes, LEAST_FRAGMENT_BYTES));
+        while (room >= MAX(flat->bytes, LEAST_FRAGMENT_BYTES));
     } while (room >= LEAST_FRAGMENT_BYTES && room / blocks >= unit);
+    return best;
+}
+
+tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
+                                                    tutti_spread_t         spread)
+{
+    const struct scheme *scheme = scheme_find(schemes, flat->type);
+    if (!scheme || spread.machines == 1 || spread.most == 1 ||
+        (flat->in_rank_order && !spread.consecutive))
+        return (tutti_hierarchy_estimate_t){0};
+
+    /* Its sizes are private, so it is taken to be small. */
+    tutti_problem_t problem = *flat;
+    if (flat->type == UCC_COLL_TYPE_ALLTOALLV)
+        problem.bytes = flat->size * TUTTI_CELL_BYTES;
+    tutti_hierarchy_estimate_t       best  = leaders_estimate(&problem, spread, scheme);
+    const tutti_hierarchy_estimate_t rails = rails_estimate(&problem, spread);
+    /* A machine's phases are predicted for the host's memory. Among GPUs they take so much less
+     * that the network decides, so rails win unless they are clearly slower. */
+    const uint64_t on_rails = rails.picoseconds / 4 * 3;
+    if (rails.cut.slice && (!best.cut.slice || on_rails < best.picoseconds))
+        best = rails;
     /* A flat plan would go through the leaders too, but without a machine's direct paths. */
-    best.wins = flat->grouped ||
-                best.picoseconds < tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds;
+    best.wins = best.cut.slice &&
+                (flat->grouped || (best.cut.rails > 1 ? on_rails : best.picoseconds) <
+                                      tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds);
     return best;
 }

@@ -14,6 +14,8 @@
 #define UNEVEN_TYPES (UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV)
 /* An alltoall has the most copies: it packs, transposes twice and unpacks. */
 #define MOST_COPIES_A_RANK 4
+/* A shorter share is not rounded up to TUTTI_RAIL_GRAIN, which could leave the last rails idle. */
+#define GRAINED_FROM_ELEMENTS 1024
 
 typedef struct builder {
     tutti_hierarchy_plan_t *plan;
@@ -21,7 +23,8 @@ typedef struct builder {
     const tutti_call_t     *call;
     size_t                  slice, fragment, copies;
     uint32_t                machine, local; /* Ours. */
-    bool                    packs;          /* The caller's blocks are no row. */
+    uint32_t                rails;
+    bool                    packs; /* The caller's blocks are no row. */
 } builder_t;
 
 static const tutti_region_t nothing = {.at.space = TUTTI_SPACE_KEPT};
@@ -194,7 +197,7 @@ static void up(const builder_t *b, ucc_coll_type_t type, tutti_region_t src, tut
 
 static void across(const builder_t *b, ucc_coll_type_t type, tutti_region_t src, tutti_region_t dst)
 {
-    if (b->local == 0)
+    if (b->local < b->rails)
         emit_part(b, TUTTI_PHASE_ACROSS, type, b->layout->machine_of[b->call->root], src, dst);
 }
 
@@ -334,6 +337,115 @@ static void build_alltoall(builder_t *b)
     down(b, UCC_COLL_TYPE_SCATTER, out, b->packs ? block_of(out, 0) : row_of(b, TUTTI_SPACE_DST));
 }
 
+/* ---- The collectives on rails ---- */
+
+/* The most that a rail takes of a vector's slice. */
+static size_t share_bytes(const builder_t *b)
+{
+    const size_t unit  = b->call->reduction.run ? b->call->reduction.element_bytes : 1;
+    const size_t count = howmany(row_bytes(b) / unit, b->rails);
+    return unit * (count < GRAINED_FROM_ELEMENTS ? count : roundup(count, TUTTI_RAIL_GRAIN));
+}
+
+/* A vector's slice as a share for each rank of our machine. Those beyond the rails get none. */
+static tutti_region_t shares_of(const builder_t *b, tutti_space_t space)
+{
+    const size_t   share = share_bytes(b), bytes = row_bytes(b);
+    tutti_region_t all   = side_of(b, space).blocks ? slice_of(b, space, 0) : nothing;
+    tutti_span_t  *spans = b->plan->machine_spans;
+    all.block_bytes      = share;
+    all.blocks           = b->layout->ranks_on[b->machine];
+    if (all.blocks * share == bytes)
+        return all;
+    for (size_t i = 0, at = 0; i < all.blocks; at += spans[i++].bytes)
+        spans[i] = (tutti_span_t){(ptrdiff_t)at, MIN(share, bytes - at)};
+    all.spans = spans;
+    return all;
+}
+
+/* The root's machine has the data first, and needs no way down. */
+static void rails_bcast(builder_t *b)
+{
+    const tutti_region_t data = slice_of(b, TUTTI_SPACE_DST, 0),
+                         all  = shares_of(b, TUTTI_SPACE_DST);
+    const tutti_region_t own  = block_of(all, b->local);
+    across(b, UCC_COLL_TYPE_BCAST, own, own);
+    if (b->layout->machine_of[b->call->root] == b->machine)
+        emit_part(b, TUTTI_PHASE_UP, UCC_COLL_TYPE_BCAST, local_root(b), data, data);
+    else
+        down(b, UCC_COLL_TYPE_ALLGATHER, own, all);
+}
+
+/* Also an allreduce. */
+static void rails_reduce(builder_t *b)
+{
+    const tutti_region_t all = shares_of(b, TUTTI_SPACE_DST);
+    tutti_region_t       sum = block_of(all, b->local);
+    if (!b->call->dst.blocks)
+        sum.at = stage(b, share_bytes(b)).at;
+    up(b, UCC_COLL_TYPE_REDUCE_SCATTER, shares_of(b, TUTTI_SPACE_SRC), sum);
+    across(b, b->call->type, sum, sum);
+    if (b->call->type == UCC_COLL_TYPE_ALLREDUCE)
+        down(b, UCC_COLL_TYPE_ALLGATHER, sum, all);
+    else if (b->layout->machine_of[b->call->root] == b->machine)
+        emit_part(b, TUTTI_PHASE_DOWN, UCC_COLL_TYPE_GATHER, local_root(b), sum, all);
+}
+
+/* The slices of all blocks, where they lie, in the order of places. */
+static tutti_region_t by_place(const builder_t *b, tutti_space_t space)
+{
+    for (uint32_t place = 0; place < b->layout->size; place++) {
+        const tutti_region_t slice    = slice_of(b, space, b->layout->rank_at[place]);
+        b->plan->machine_spans[place] = (tutti_span_t){slice.at.offset, slice.block_bytes};
+    }
+    return (tutti_region_t){{space, 0}, 0, b->layout->size, b->plan->machine_spans};
+}
+
+/* Those of our rail, among `all`. */
+static tutti_region_t on_our_rail(const builder_t *b, tutti_region_t all)
+{
+    for (uint32_t machine = 0; machine < b->layout->spread.machines; machine++)
+        b->plan->leader_spans[machine] = all.spans[b->layout->first_place[machine] + b->local];
+    return (tutti_region_t){all.at, 0, b->layout->spread.machines, b->plan->leader_spans};
+}
+
+/* Each rail gathers its own ranks' blocks. Every block goes straight to its place. */
+static void rails_allgather(builder_t *b)
+{
+    const tutti_region_t all = by_place(b, TUTTI_SPACE_DST), ours = on_our_rail(b, all);
+    across(b, UCC_COLL_TYPE_ALLGATHER, slice_of(b, TUTTI_SPACE_SRC, 0), ours);
+    down(b, UCC_COLL_TYPE_ALLGATHER, ours, all);
+    b->plan->phases[TUTTI_PHASE_DOWN].by_machine = true;
+}
+
+/* Each rank stages its machine's sums of its own rail's blocks. */
+static void rails_reduce_scatter(builder_t *b)
+{
+    const tutti_region_t all   = by_place(b, TUTTI_SPACE_SRC);
+    tutti_region_t       sums  = on_our_rail(b, all);
+    tutti_span_t        *spans = b->plan->leader_spans;
+    for (uint32_t machine = 0; machine < sums.blocks; machine++)
+        spans[machine].offset = stage(b, spans[machine].bytes).at.offset;
+    sums.at = nothing.at;
+    if (!(b->call->type & UNEVEN_TYPES))
+        sums = (tutti_region_t){sums.at, spans[0].bytes, sums.blocks, NULL};
+    up(b, UCC_COLL_TYPE_REDUCE_SCATTER, all, sums);
+    b->plan->phases[TUTTI_PHASE_UP].by_machine = true;
+    across(b, UCC_COLL_TYPE_REDUCE_SCATTER, sums, slice_of(b, TUTTI_SPACE_DST, 0));
+}
+
+static void rails_build(builder_t *b)
+{
+    if (b->call->type == UCC_COLL_TYPE_BCAST)
+        rails_bcast(b);
+    else if (b->call->type & TUTTI_VECTOR_TYPES)
+        rails_reduce(b);
+    else if (b->call->reduction.run)
+        rails_reduce_scatter(b);
+    else
+        rails_allgather(b);
+}
+
 /* ---- Whole plans ---- */
 
 size_t tutti_hierarchy_fragments(const tutti_call_t *call, size_t slice)
@@ -361,42 +473,43 @@ static ucc_status_t plan_reserve(tutti_hierarchy_plan_t *plan, const tutti_layou
 {
     const size_t size = layout->size;
     if (!plan->call_spans)
-        plan->call_spans =
-            calloc(size + layout->spread.most + layout->spread.machines, sizeof(tutti_span_t));
+        plan->call_spans = calloc(2 * size + layout->spread.machines, sizeof(tutti_span_t));
     if (!plan->copies && copies)
         plan->copies = calloc(size, MOST_COPIES_A_RANK * sizeof(*plan->copies));
     if (!plan->call_spans || (!plan->copies && copies))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the plan of a call on %zu ranks",
                           size);
     plan->machine_spans = plan->call_spans + size;
-    plan->leader_spans  = plan->machine_spans + layout->spread.most;
+    plan->leader_spans  = plan->machine_spans + size;
     return UCC_OK;
 }
 
 bool tutti_hierarchy_plan_fits(const tutti_hierarchy_plan_t *plan, const tutti_call_t *call,
-                               size_t slice)
+                               tutti_cut_t cut)
 {
     const tutti_hierarchy_shape_t *shape = &plan->shape;
     if (shape->type != call->type || shape->bytes != call->bytes || shape->root != call->root ||
-        shape->in_place != call->in_place || shape->slice != slice || shape->fragment > 0)
+        shape->in_place != call->in_place || shape->cut.slice != cut.slice ||
+        shape->cut.rails != cut.rails || shape->fragment > 0)
         return false;
     return !(call->type & UNEVEN_TYPES) || memcmp(plan->call_spans, sizing_side(call)->spans,
                                                   call->size * sizeof(tutti_span_t)) == 0;
 }
 
 ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
-                                        const tutti_call_t *call, size_t slice, size_t fragment)
+                                        const tutti_call_t *call, tutti_cut_t cut, size_t fragment)
 {
     const ucc_coll_type_t type = call->type;
 
     builder_t          b = {.plan     = plan,
                             .layout   = layout,
                             .call     = call,
-                            .slice    = slice,
+                            .slice    = cut.slice,
                             .fragment = fragment,
                             .machine  = layout->machine_of[call->rank],
                             .local    = tutti_layout_local(layout, call->rank),
-                            .packs    = needs_packing(layout, call, slice)};
+                            .rails    = cut.rails,
+                            .packs    = cut.rails == 1 && needs_packing(layout, call, cut.slice)};
     const ucc_status_t status =
         plan_reserve(plan, layout, b.packs || (type & TUTTI_ALLTOALL_TYPES));
     if (status != UCC_OK)
@@ -404,11 +517,13 @@ ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutt
     memset(plan->phases, 0, sizeof(plan->phases));
     plan->staging_bytes = 0;
     plan->shape =
-        (tutti_hierarchy_shape_t){type, call->root, call->in_place, call->bytes, slice, fragment};
+        (tutti_hierarchy_shape_t){type, call->root, call->in_place, call->bytes, fragment, cut};
     if (type & UNEVEN_TYPES)
         memcpy(plan->call_spans, sizing_side(call)->spans, call->size * sizeof(tutti_span_t));
 
-    if (type == UCC_COLL_TYPE_BARRIER)
+    if (cut.rails > 1)
+        rails_build(&b);
+    else if (type == UCC_COLL_TYPE_BARRIER)
         build_barrier(&b);
     else if (type == UCC_COLL_TYPE_BCAST)
         build_bcast(&b);
@@ -446,35 +561,58 @@ tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progr
     return done[TUTTI_PHASE_DOWN] < arrived ? TUTTI_PHASE_DOWN : TUTTI_PHASES;
 }
 
-static tutti_buffer_t buffer_at(const tutti_region_t *region, const tutti_call_t *call,
-                                char *staging)
+/* What the part for one machine takes of a region. */
+static tutti_region_t of_machine(tutti_region_t all, const tutti_layout_t *layout, uint32_t machine)
 {
-    const tutti_buffer_t *side   = region->at.space == TUTTI_SPACE_SRC ? &call->src : &call->dst;
-    const bool            staged = region->at.space == TUTTI_SPACE_KEPT;
-    return (tutti_buffer_t){(staged ? staging : side->base) + region->at.offset,
-                            region->block_bytes, region->spans, region->blocks,
-                            staged ? UCC_MEMORY_TYPE_HOST : side->mem_type};
+    if (all.blocks < layout->size)
+        return block_of(all, machine);
+    return (tutti_region_t){all.at, 0, layout->ranks_on[machine],
+                            all.spans + layout->first_place[machine]};
+}
+
+static tutti_buffer_t buffer_at(tutti_region_t region, const tutti_call_t *call,
+                                tutti_staging_t staging)
+{
+    const tutti_buffer_t *side   = region.at.space == TUTTI_SPACE_SRC ? &call->src : &call->dst;
+    const bool            staged = region.at.space == TUTTI_SPACE_KEPT;
+    return (tutti_buffer_t){(staged ? staging.base : side->base) + region.at.offset,
+                            region.block_bytes, region.spans, region.blocks,
+                            staged ? staging.mem_type : side->mem_type};
+}
+
+static size_t buffer_bytes(const tutti_buffer_t *buffer, uint32_t blocks)
+{
+    size_t bytes = 0;
+    if (!buffer->spans)
+        return blocks * buffer->block_bytes;
+    for (uint32_t block = 0; block < blocks; block++)
+        bytes += buffer->spans[block].bytes;
+    return bytes;
 }
 
 void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t phase,
-                               const tutti_layout_t *layout, const tutti_call_t *call,
-                               char *staging, tutti_call_t *part)
+                               uint32_t index, const tutti_layout_t *layout,
+                               const tutti_call_t *call, tutti_staging_t staging,
+                               tutti_call_t *part)
 {
     const tutti_phase_plan_t *step    = &plan->phases[phase];
     const uint32_t            machine = layout->machine_of[call->rank];
     const bool                leaders = phase == TUTTI_PHASE_ACROSS;
 
-    *part = (tutti_call_t){.type = step->type,
-                           .rank = leaders ? machine : tutti_layout_local(layout, call->rank),
-                           .size = leaders ? layout->spread.machines : layout->ranks_on[machine],
-                           .root = step->root,
-                           .src  = buffer_at(&step->src, call, staging),
-                           .dst  = buffer_at(&step->dst, call, staging)};
+    *part = (tutti_call_t){
+        .type = step->type,
+        .rank = leaders ? machine : tutti_layout_local(layout, call->rank),
+        .size = leaders ? layout->spread.machines : layout->ranks_on[machine],
+        .root = step->root,
+        .src  = buffer_at(step->by_machine ? of_machine(step->src, layout, index) : step->src, call,
+                         staging),
+        .dst  = buffer_at(step->by_machine ? of_machine(step->dst, layout, index) : step->dst, call,
+                         staging)};
     if (leaders) {
         part->reduction = call->reduction;
         if (call->reduction.run && tutti_reduction_shrinks(&call->reduction))
             part->weights = layout->ranks_on;
-    } else if (part->type == UCC_COLL_TYPE_REDUCE) {
+    } else if (phase == TUTTI_PHASE_UP && call->reduction.run) {
         part->reduction = call->reduction;
         /* The leaders divide an average, by the whole team's size. */
         part->reduction.ranks = tutti_reduction_shrinkage(&call->reduction, part->size);
@@ -488,7 +626,5 @@ void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t
     if (part->type & TUTTI_VECTOR_TYPES)
         part->bytes = side->block_bytes;
     else if (!(part->type & TUTTI_PRIVATE_TYPES))
-        part->bytes = side->spans ? (size_t)side->spans[part->size - 1].offset +
-                                        side->spans[part->size - 1].bytes
-                                  : part->size * side->block_bytes;
+        part->bytes = buffer_bytes(side, part->size);
 }

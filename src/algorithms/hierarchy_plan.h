@@ -1,14 +1,15 @@
 /* One rank's plan for one fragment of a call on many machines: copies, and parts, which are calls
  * on subteams. The fragment goes up to its machine's leader, across the leaders, and down again.
+ * On rails, each of a machine's ranks takes a share of it across.
  *
- * A plan holds no address. TUTTI_SPACE_KEPT is the fragment's staging buffer, in host memory. */
+ * A plan holds no address. TUTTI_SPACE_KEPT is the fragment's staging buffer. */
 #ifndef TUTTI_ALGORITHMS_HIERARCHY_PLAN_H
 #define TUTTI_ALGORITHMS_HIERARCHY_PLAN_H
 
 #include "algorithms/hierarchy_cost.h"
 #include "algorithms/plan.h"
 
-/* The leaders' subteam runs ACROSS, and the machine's the other two. */
+/* A rail's subteam runs ACROSS, and the machine's the other two. The leaders are rail 0. */
 typedef enum { TUTTI_PHASE_UP, TUTTI_PHASE_ACROSS, TUTTI_PHASE_DOWN, TUTTI_PHASES } tutti_phase_t;
 
 /* A tutti_buffer_t, named by space and offset. */
@@ -45,14 +46,24 @@ typedef struct tutti_phase_plan {
     ucc_coll_type_t type; /* Of the part between them, or 0 if the whole subteam has none. */
     uint32_t        root;
     tutti_region_t  src, dst;
+    /* It has a part for each machine. One side then has a block for each place, of which a part
+     * takes that machine's, and the other a block for each machine. */
+    bool by_machine;
 } tutti_phase_plan_t;
+
+/* Copies need it in host memory. Plans on rails have none. */
+typedef struct tutti_staging {
+    char             *base;
+    ucc_memory_type_t mem_type;
+} tutti_staging_t;
 
 /* All that a plan depends on, beside the spans of an allgatherv or a reduce_scatterv. */
 typedef struct tutti_hierarchy_shape {
     ucc_coll_type_t type;
     uint32_t        root;
     bool            in_place;
-    size_t          bytes, slice, fragment;
+    size_t          bytes, fragment;
+    tutti_cut_t     cut;
 } tutti_hierarchy_shape_t;
 
 /* It starts out zeroed, serves one rank of one team, and keeps its memory from build to build. */
@@ -69,25 +80,32 @@ typedef struct tutti_hierarchy_plan {
 /* How many fragments have ended each phase on this rank. */
 typedef struct tutti_hierarchy_progress {
     size_t fragments, done[TUTTI_PHASES];
-    bool   leads;
+    bool   leads; /* It is on one of the call's rails. */
 } tutti_hierarchy_progress_t;
 
 size_t tutti_hierarchy_fragments(const tutti_call_t *call, size_t slice);
 
 /* Whether `plan`, as last built, serves as that of the call's first fragment. */
 bool         tutti_hierarchy_plan_fits(const tutti_hierarchy_plan_t *plan, const tutti_call_t *call,
-                                       size_t slice);
+                                       tutti_cut_t cut);
 ucc_status_t tutti_hierarchy_plan_build(tutti_hierarchy_plan_t *plan, const tutti_layout_t *layout,
-                                        const tutti_call_t *call, size_t slice, size_t fragment);
+                                        const tutti_call_t *call, tutti_cut_t cut, size_t fragment);
 void         tutti_hierarchy_plan_free(tutti_hierarchy_plan_t *plan);
 
 /* The phase that an idle subteam starts now, for fragment `done[phase]`, or TUTTI_PHASES. Whatever
  * the timing, all ranks of a subteam start the same phases in the same order. */
 tutti_phase_t tutti_hierarchy_next_phase(const tutti_hierarchy_progress_t *progress, bool leaders);
 
-/* The call that a phase makes on its subteam, all but its `seq` and `check`. */
+static inline uint32_t tutti_hierarchy_plan_parts(const tutti_hierarchy_plan_t *plan,
+                                                  tutti_phase_t phase, const tutti_layout_t *layout)
+{
+    return plan->phases[phase].by_machine ? layout->spread.machines : plan->phases[phase].type != 0;
+}
+
+/* One of the calls that a phase makes on its subteam, all but its `seq` and `check`. */
 void tutti_hierarchy_plan_part(const tutti_hierarchy_plan_t *plan, tutti_phase_t phase,
-                               const tutti_layout_t *layout, const tutti_call_t *call,
-                               char *staging, tutti_call_t *part);
+                               uint32_t index, const tutti_layout_t *layout,
+                               const tutti_call_t *call, tutti_staging_t staging,
+                               tutti_call_t *part);
 
 #endif

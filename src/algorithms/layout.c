@@ -10,7 +10,7 @@ ucc_status_t tutti_layout_init(tutti_layout_t *layout, const uint32_t *machine_o
     uint32_t       *tables = calloc(6 * (size_t)size + 1, sizeof(*tables));
     if (!tables)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for the layout of %u ranks", size);
-    *layout = (tutti_layout_t){.spread      = {.consecutive = true},
+    *layout = (tutti_layout_t){.spread      = {.consecutive = true, .least = size},
                                .id          = __atomic_add_fetch(&layouts, 1, __ATOMIC_RELAXED),
                                .size        = size,
                                .machine_of  = tables,
@@ -28,8 +28,10 @@ ucc_status_t tutti_layout_init(tutti_layout_t *layout, const uint32_t *machine_o
         if (machine == layout->spread.machines)
             layout->leaders[layout->spread.machines++] = rank;
     }
-    for (uint32_t machine = 0; machine < layout->spread.machines; machine++)
+    for (uint32_t machine = 0; machine < layout->spread.machines; machine++) {
         layout->first_place[machine + 1] = layout->first_place[machine] + layout->ranks_on[machine];
+        layout->spread.least             = MIN(layout->spread.least, layout->ranks_on[machine]);
+    }
     for (uint32_t rank = 0; rank < size; rank++) {
         layout->place_of[rank] += layout->first_place[machine_of[rank]];
         layout->rank_at[layout->place_of[rank]] = rank;

@@ -10,6 +10,7 @@ typedef struct tutti_spread {
     uint32_t machines;
     uint32_t most;        /* Ranks on one machine. */
     bool     consecutive; /* Each rank stands at the place with its own number. */
+    uint32_t least;       /* Ranks on one machine. */
 } tutti_spread_t;
 
 typedef struct tutti_layout {

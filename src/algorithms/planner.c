@@ -104,13 +104,14 @@ tutti_problem_t tutti_planner_problem(const tutti_call_t *call, const tutti_wire
                                .lanes         = wire->lanes,
                                .in_rank_order = is_users_reduction(call),
                                .sharing       = wire->sharing,
-                               .fabric        = wire->fabric};
+                               .fabric        = wire->fabric,
+                               .scattered     = wire->scattered};
     if ((problem.grouped = is_grouped(call))) {
         problem.shrinks  = call->weights != NULL;
         problem.widening = tutti_reduction_widening(&call->reduction);
         problem.spread   = wire->net == TUTTI_NET_SHARED_MEMORY
-                               ? (tutti_spread_t){1, call->size, true}
-                               : (tutti_spread_t){call->size, 1, true};
+                               ? (tutti_spread_t){1, call->size, true, call->size}
+                               : (tutti_spread_t){call->size, 1, true, 1};
     }
     return problem;
 }
@@ -158,7 +159,7 @@ static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutt
         call->in_place | is_users_reduction(call) << 1 | sides_off(wire->mem_types, call) << 2 |
         (call->src.mem_type == UCC_MEMORY_TYPE_HOST) << 4 |
         (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5 | reduction_traits(call) << 6 |
-        sides_off(wire->local_mem_types, call) << 12;
+        sides_off(wire->local_mem_types, call) << 12 | wire->scattered << 14;
     return (shape_t){.bytes         = call->bytes,
                      .src_bytes     = call->src.blocks ? call->src.block_bytes : 0,
                      .dst_bytes     = call->dst.blocks ? call->dst.block_bytes : 0,

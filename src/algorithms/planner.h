@@ -29,6 +29,7 @@ struct tutti_wire {
     uint32_t              first;
     int32_t               stride;
     bool                  paces_all; /* The call is a piece of a long one. */
+    bool                  scattered; /* As in tutti_problem_t. */
 };
 
 typedef struct tutti_planner tutti_planner_t;

@@ -25,6 +25,8 @@ libucc_sources += \
 	src/core/coll/open_mpi.c \
 	src/core/coll/open_mpi.h \
 	src/core/coll/premultiply.c \
+	src/core/coll/rail_staging.c \
+	src/core/coll/rail_staging.h \
 	src/core/coll/recorder.c \
 	src/core/coll/recorder.h \
 	src/core/coll/request.c \

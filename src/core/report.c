@@ -152,13 +152,16 @@ ucc_status_t tutti_describe(ucc_context_h context, char **json)
         json);
 }
 
+/* `rails` is 0 for a flat plan. */
 static json_t *report_candidate(const tutti_problem_t *problem, tutti_estimate_t row,
-                                bool hierarchical, bool chosen)
+                                uint32_t rails, bool chosen)
 {
+    const bool hierarchical = rails > 0;
     return json_pack(
-        "{ss sI sb sb sI sf sb sb}", "algorithm", tutti_algorithm_name(row.choice.algorithm),
-        "radix", (json_int_t)row.choice.radix, "hierarchical", hierarchical, "among_leaders",
-        hierarchical || tutti_cost_in_stages(problem, row.choice), "slice_bytes",
+        "{ss sI sb sI sb sI sf sb sb}", "algorithm", tutti_algorithm_name(row.choice.algorithm),
+        "radix", (json_int_t)row.choice.radix, "hierarchical", hierarchical, "rails",
+        (json_int_t)rails, "among_leaders",
+        rails == 1 || (!rails && tutti_cost_in_stages(problem, row.choice)), "slice_bytes",
         (json_int_t)row.slice, "microseconds", (double)row.picoseconds / 1e6, "same_bits",
         hierarchical || tutti_cost_keeps_bits(problem, row.choice), "chosen", chosen);
 }
@@ -186,16 +189,16 @@ static json_t *report_candidates(const tutti_problem_t *problem, tutti_choice_t 
         const bool chosen = !listed && row->choice.algorithm == best.choice.algorithm &&
                             row->choice.radix == best.choice.radix;
         listed |= chosen;
-        json_array_append_new(list, report_candidate(problem, *row, false, chosen));
+        json_array_append_new(list, report_candidate(problem, *row, 0, chosen));
     }
     if (!listed)
-        json_array_append_new(list, report_candidate(problem, best, false, true));
-    if (leaders.slice)
+        json_array_append_new(list, report_candidate(problem, best, 0, true));
+    if (leaders.cut.slice)
         json_array_append_new(
-            list, report_candidate(
-                      problem,
-                      (tutti_estimate_t){leaders.across.choice, leaders.slice, leaders.picoseconds},
-                      true, leaders_win));
+            list, report_candidate(problem,
+                                   (tutti_estimate_t){leaders.across.choice, leaders.cut.slice,
+                                                      leaders.picoseconds},
+                                   leaders.cut.rails, leaders_win));
     return list;
 }
 
@@ -257,7 +260,7 @@ ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, siz
         .lanes         = TUTTI_MAX_LANES,
         .sharing       = machines > 1 ? most : 0,
         .grouped       = UCC_BIT(index) & reducing,
-        .spread        = {machines, most, true},
+        .spread        = {machines, most, true, ranks / machines},
         .fabric        = context ? tutti_fabric_of_context(context) : (tutti_fabric_t){0}};
     return report_finish(report_explanation(context, &problem), json);
 }

@@ -28,12 +28,16 @@ struct Copy {
     size_t length = 0;
 };
 
+struct Part {
+    tutti_call_t       call{};
+    std::vector<Cells> src, dst; // By block.
+};
+
 // One phase of one fragment on one rank, with its buffers resolved.
 struct Phase {
-    std::vector<Copy>  before, after;
-    tutti_call_t       part{};
-    std::vector<Cells> src, dst; // By block.
-    Cells              touched, written;
+    std::vector<Copy> before, after;
+    std::vector<Part> parts;
+    Cells             touched, written;
 };
 
 struct Fragment {
@@ -58,16 +62,16 @@ struct Rank {
 class Hierarchy : public Symbols
 {
 public:
-    Hierarchy(const Case &shape, size_t slice_bytes, const Tampering &seeded,
+    Hierarchy(const Case &shape, tutti_cut_t chosen, const Tampering &seeded,
               const std::optional<Earlier> &earlier)
-        : Symbols(shape, slice_bytes), tampering(seeded), ranks(shape.size)
+        : Symbols(shape, chosen.slice), cut(chosen), tampering(seeded), ranks(shape.size)
     {
         const std::optional<World> before(earlier ? std::optional<Case>(earlier->shape)
                                                   : std::nullopt);
         for (uint32_t rank = 0; rank < shape.size; rank++) {
             Fragment &first = ranks[rank].fragments.emplace_back();
             if (before)
-                build(first, posted_call(*before, rank), earlier->slice, earlier->fragment);
+                build(first, posted_call(*before, rank), earlier->cut, earlier->fragment);
             load(rank);
         }
     }
@@ -80,7 +84,13 @@ public:
             explore(rank, ranks[rank].progress, seen);
         }
         for (bool moved = true; moved;) {
-            moved = advance({layout.leaders, layout.leaders + layout.spread.machines}, true);
+            moved = false;
+            for (uint32_t rail = 0; rail < cut.rails; rail++) {
+                std::vector<uint32_t> team(layout.spread.machines);
+                for (uint32_t machine = 0; machine < team.size(); machine++)
+                    team[machine] = layout.rank_at[layout.first_place[machine] + rail];
+                moved |= advance(team, true);
+            }
             for (uint32_t machine = 0; machine < layout.spread.machines; machine++)
                 moved |= advance({layout.rank_at + layout.first_place[machine],
                                   layout.rank_at + layout.first_place[machine + 1]},
@@ -92,15 +102,15 @@ public:
     }
 
 private:
+    const tutti_cut_t cut;
     const Tampering  &tampering;
     std::vector<Rank> ranks;
 
     // ---- From plans to cells ----
 
-    void build(Fragment &fragment, const tutti_call_t &call, size_t slice_bytes, size_t index) const
+    void build(Fragment &fragment, const tutti_call_t &call, tutti_cut_t how, size_t index) const
     {
-        if (tutti_hierarchy_plan_build(&fragment.plan, &world.layout, &call, slice_bytes, index) !=
-            UCC_OK)
+        if (tutti_hierarchy_plan_build(&fragment.plan, &world.layout, &call, how, index) != UCC_OK)
             throw std::bad_alloc();
     }
 
@@ -113,11 +123,11 @@ private:
         own.call.src.base      = own.user_bytes.data() + member.src_at;
         own.call.dst.base      = own.user_bytes.data() + member.dst_at;
         own.progress.fragments = tutti_hierarchy_fragments(&own.call, slice);
-        own.progress.leads     = tutti_layout_local(&world.layout, rank) == 0;
+        own.progress.leads     = tutti_layout_local(&world.layout, rank) < cut.rails;
         own.fragments.resize(own.progress.fragments);
         for (size_t index = 0; index < own.fragments.size(); index++) {
-            if (index > 0 || !tutti_hierarchy_plan_fits(&own.fragments[0].plan, &own.call, slice))
-                build(own.fragments[index], own.call, slice, index);
+            if (index > 0 || !tutti_hierarchy_plan_fits(&own.fragments[0].plan, &own.call, cut))
+                build(own.fragments[index], own.call, cut, index);
             if (tampering.plan)
                 tampering.plan(rank, own.fragments[index].plan);
         }
@@ -136,6 +146,12 @@ private:
     {
         Rank &own = ranks[rank];
         return own.staging_bytes.data() + own.fragments[fragment].plan.staging_index * own.reserved;
+    }
+
+    // On rails it lies beside the input, so no copy may touch it.
+    ucc_memory_type_t staging_type(uint32_t rank) const
+    {
+        return cut.rails > 1 ? ranks[rank].call.src.mem_type : UCC_MEMORY_TYPE_HOST;
     }
 
     static bool lies_in(const char *at, size_t bytes, const char *base, size_t room)
@@ -157,7 +173,7 @@ private:
         const size_t offset = at - (staged ? own.staging_bytes : own.user_bytes).data();
         require(offset % unit == 0 && bytes % unit == 0, rank, "splits an element");
         require(mem_type == (staged
-                                 ? UCC_MEMORY_TYPE_HOST
+                                 ? staging_type(rank)
                                  : (offset < member.dst_at ? own.call.src : own.call.dst).mem_type),
                 rank, "mistakes a buffer's kind of memory");
         Cells result(bytes / unit);
@@ -247,31 +263,38 @@ private:
     {
         const tutti_hierarchy_plan_t &plan  = ranks[rank].fragments[fragment].plan;
         Phase                        &phase = ranks[rank].fragments[fragment].phases[which];
-        tutti_call_t                 &part  = phase.part;
         phase.before = resolve_copies(rank, fragment, plan.phases[which].before, phase);
         phase.after  = resolve_copies(rank, fragment, plan.phases[which].after, phase);
-        if (!plan.phases[which].type)
-            return;
-        tutti_hierarchy_plan_part(&plan, which, &world.layout, &ranks[rank].call,
-                                  staging_of(rank, fragment), &part);
-        if (tampering.part)
-            tampering.part(rank, which, part);
+        phase.parts.resize(tutti_hierarchy_plan_parts(&plan, which, &world.layout));
+        for (uint32_t index = 0; index < phase.parts.size(); index++) {
+            Part &part = phase.parts[index];
+            tutti_hierarchy_plan_part(&plan, which, index, &world.layout, &ranks[rank].call,
+                                      {staging_of(rank, fragment), staging_type(rank)}, &part.call);
+            if (tampering.part)
+                tampering.part(rank, which, part.call);
+            resolve_part(rank, fragment, phase, part);
+        }
+    }
+
+    void resolve_part(uint32_t rank, size_t fragment, Phase &phase, Part &resolved)
+    {
+        const tutti_call_t &part = resolved.call;
         for (uint32_t i = 0; i < part.src.blocks; i++)
-            use(rank, phase, phase.src.emplace_back(block(rank, fragment, part.src, i)), false);
+            use(rank, phase, resolved.src.emplace_back(block(rank, fragment, part.src, i)), false);
         for (uint32_t i = 0; i < part.dst.blocks; i++)
-            phase.dst.push_back(block(rank, fragment, part.dst, i));
-        validate(rank, phase);
+            resolved.dst.push_back(block(rank, fragment, part.dst, i));
+        validate(rank, resolved);
         // A root's block that is in its place already is not written.
         const bool only_sends = part.in_place && part.rank == part.root &&
                                 (part.type & (UCC_COLL_TYPE_BCAST | SCATTERS));
-        for (const Cells &range : phase.dst)
+        for (const Cells &range : resolved.dst)
             use(rank, phase, range, !only_sends);
     }
 
     // What tutti_tl.h promises a transport of one rank's call.
-    static void validate(uint32_t rank, const Phase &phase)
+    static void validate(uint32_t rank, const Part &cells)
     {
-        const tutti_call_t &part  = phase.part;
+        const tutti_call_t &part  = cells.call;
         const uint64_t      type  = part.type;
         const bool          root  = part.rank == part.root;
         const bool          gives = !(type & SIGNALS) && (root || !(type & SCATTERS));
@@ -286,15 +309,15 @@ private:
         for (uint32_t i = 0; i < larger.blocks && !(type & TUTTI_PRIVATE_TYPES); i++)
             bytes += tutti_block_bytes(&larger, i);
         require(!larger.blocks || part.bytes == bytes, rank, "misstates a part's size");
-        for (size_t to = 0; to < phase.dst.size(); to++) {
+        for (size_t to = 0; to < cells.dst.size(); to++) {
             for (size_t other = 0; other < to; other++)
-                require(!overlap(phase.dst[other], phase.dst[to]), rank,
+                require(!overlap(cells.dst[other], cells.dst[to]), rank,
                         "has outputs that overlap");
-            for (size_t from = 0; from < phase.src.size(); from++) {
+            for (size_t from = 0; from < cells.src.size(); from++) {
                 const bool ours = from == (type & MANY_IN ? part.rank : 0) &&
                                   to == (type & MANY_OUT ? part.rank : 0);
-                require(ours && part.in_place ? phase.src[from] == phase.dst[to]
-                                              : !overlap(phase.src[from], phase.dst[to]),
+                require(ours && part.in_place ? cells.src[from] == cells.dst[to]
+                                              : !overlap(cells.src[from], cells.dst[to]),
                         rank, "has a part that is neither in place nor apart");
             }
         }
@@ -384,25 +407,40 @@ private:
             phases.push_back(&phase_of(rank, ranks[rank].progress, next.back()));
         }
         for (uint32_t i = 0; i < team.size(); i++) {
-            const tutti_call_t &ours = phases[i]->part, &first = phases[0]->part;
             require(next[i] == next[0], team[i], "starts parts in another order than its subteam");
-            require(ours.type == first.type && ours.root == first.root &&
-                        ours.bytes == first.bytes &&
-                        ours.reduction.ranks == first.reduction.ranks &&
-                        ours.weights == first.weights &&
-                        (!ours.type || (ours.rank == i && ours.size == team.size())),
-                    team[i], "disagrees with its subteam on a part");
+            require(phases[i]->parts.size() == phases[0]->parts.size(), team[i],
+                    "disagrees with its subteam on a part");
             run_copies(team[i], phases[i]->before);
         }
-        if (phases[0]->part.type & SIGNALS)
-            signal(team, phases[0]->part);
-        else if (phases[0]->part.type)
-            transfer(team, phases, leaders);
+        for (size_t index = 0; index < phases[0]->parts.size(); index++) {
+            std::vector<const Part *> parts(team.size());
+            for (uint32_t i = 0; i < team.size(); i++)
+                parts[i] = &phases[i]->parts[index];
+            run_part(team, parts, leaders);
+        }
         for (uint32_t i = 0; i < team.size(); i++) {
             run_copies(team[i], phases[i]->after);
             ranks[team[i]].progress.done[next[i]]++;
         }
         return true;
+    }
+
+    void run_part(const std::vector<uint32_t> &team, const std::vector<const Part *> &parts,
+                  bool leaders)
+    {
+        const tutti_call_t &first = parts[0]->call;
+        for (uint32_t i = 0; i < team.size(); i++) {
+            const tutti_call_t &ours = parts[i]->call;
+            require(ours.type == first.type && ours.root == first.root &&
+                        ours.bytes == first.bytes &&
+                        ours.reduction.ranks == first.reduction.ranks &&
+                        ours.weights == first.weights && ours.rank == i && ours.size == team.size(),
+                    team[i], "disagrees with its subteam on a part");
+        }
+        if (first.type & SIGNALS)
+            signal(team, first);
+        else
+            transfer(team, parts, leaders);
     }
 
     void signal(const std::vector<uint32_t> &team, const tutti_call_t &part)
@@ -418,27 +456,27 @@ private:
     }
 
     // All of the part's outputs are worked out before any is written.
-    void transfer(const std::vector<uint32_t> &team, const std::vector<const Phase *> &phases,
+    void transfer(const std::vector<uint32_t> &team, const std::vector<const Part *> &parts,
                   bool leaders)
     {
-        const tutti_call_t                   &part = phases[0]->part;
+        const tutti_call_t                   &part = parts[0]->call;
         std::vector<std::pair<Cell *, Value>> outputs;
         std::vector<const Cells *>            inputs;
         for (uint32_t to = 0; to < team.size(); to++) {
-            for (uint32_t index = 0; index < phases[to]->dst.size(); index++) {
-                const Cells &output = phases[to]->dst[index];
+            for (uint32_t index = 0; index < parts[to]->dst.size(); index++) {
+                const Cells &output = parts[to]->dst[index];
                 inputs.clear();
                 for (uint32_t from = 0; from < team.size(); from++) {
                     if (!(part.type & REDUCING) &&
                         from != (part.type & MANY_OUT ? index : part.root))
                         continue;
-                    inputs.push_back(&phases[from]->src[part.type & MANY_IN ? to : 0]);
+                    inputs.push_back(&parts[from]->src[part.type & MANY_IN ? to : 0]);
                     require(inputs.back()->size() == output.size(), team[to],
                             "gets a block of the wrong length");
                 }
                 for (size_t i = 0; i < output.size(); i++)
                     outputs.emplace_back(output[i], part.type & REDUCING
-                                                        ? reduce(phases, inputs, i, leaders)
+                                                        ? reduce(parts, inputs, i, leaders)
                                                         : (*inputs[0])[i]->value);
             }
         }
@@ -447,14 +485,14 @@ private:
     }
 
     // As the grouping has it on one machine, or among ranks that each have their own.
-    Value reduce(const std::vector<const Phase *> &phases, const std::vector<const Cells *> &inputs,
+    Value reduce(const std::vector<const Part *> &parts, const std::vector<const Cells *> &inputs,
                  size_t index, bool leaders) const
     {
-        const tutti_call_t &part = phases[0]->part;
+        const tutti_call_t &part = parts[0]->call;
         std::vector<Value>  terms;
         for (uint32_t from = 0; from < part.size; from++) {
             uint64_t &term = terms.emplace_back((*inputs[from])[index]->value).expression;
-            if (phases[from]->part.scale.run)
+            if (parts[from]->call.scale.run)
                 term = marked(term, Mark::premultiplied);
             if (part.weights)
                 term = marked(term, Mark::weighed, shrinkage(part.weights[from]));
@@ -478,15 +516,15 @@ tutti_call_t posted_call(const World &world, uint32_t rank)
     return call;
 }
 
-void check_hierarchy(const Case &shape, size_t slice, const Tampering &tampering,
+void check_hierarchy(const Case &shape, tutti_cut_t cut, const Tampering &tampering,
                      const std::optional<Earlier> &earlier)
 {
     Case through_leaders = shape;
     if (shape.type == UCC_COLL_TYPE_ALLTOALLV) {
         through_leaders.most_bytes = TUTTI_CELL_BYTES - 1;
-        slice                      = std::max(slice, TUTTI_CELL_BYTES);
+        cut.slice                  = std::max(cut.slice, TUTTI_CELL_BYTES);
     }
-    Hierarchy hierarchy(through_leaders, slice, tampering, earlier);
+    Hierarchy hierarchy(through_leaders, cut, tampering, earlier);
     hierarchy.run();
     hierarchy.judge({shape.datatype == USERS_TYPE, true});
 }

@@ -23,8 +23,9 @@ struct Tampering {
 
 // An earlier call on the same team, of which one plan is still in the cache.
 struct Earlier {
-    Case   shape;
-    size_t slice, fragment = 0;
+    Case        shape;
+    tutti_cut_t cut;
+    size_t      fragment = 0;
 };
 
 // Throws a Flaw unless
@@ -38,7 +39,7 @@ struct Earlier {
 //  - a fragment keeps to its own slices, and to the staging memory that has been reserved;
 //  - every rank comes to its end, though no part ends before all its ranks have started it.
 // Of an alltoallv, that covers the blocks that fit a cell.
-void check_hierarchy(const Case &shape, size_t slice, const Tampering &tampering = {},
+void check_hierarchy(const Case &shape, tutti_cut_t cut, const Tampering &tampering = {},
                      const std::optional<Earlier> &earlier = {});
 
 // The call that a rank of the world would post.

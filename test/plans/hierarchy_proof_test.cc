@@ -13,10 +13,15 @@ namespace
 
 using Machines = std::vector<uint32_t>; // By rank.
 
-tutti_hierarchy_estimate_t estimate(const World &world)
+constexpr tutti_fabric_t EIGHT_CARDS     = {TUTTI_FABRIC_RDMA, 400000, 0, 8};
+constexpr uint64_t       BLOCKS_ON_RAILS = UCC_COLL_TYPE_ALLGATHER | UCC_COLL_TYPE_ALLGATHERV |
+                                     UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
+
+tutti_hierarchy_estimate_t estimate(const World &world, tutti_fabric_t fabric = {})
 {
     tutti_problem_t problem = world.problem(TUTTI_NET_BETWEEN_MACHINES);
     problem.sharing         = world.layout.spread.most;
+    problem.fabric          = fabric;
     return tutti_hierarchy_estimate(&problem, world.layout.spread);
 }
 
@@ -33,7 +38,7 @@ std::vector<ucc_coll_type_t> collectives()
     std::vector<ucc_coll_type_t> types;
     for (unsigned bit = 0; bit < 16; bit++) {
         const auto type = static_cast<ucc_coll_type_t>(1U << bit);
-        if (estimate(World(on({0, 0, 1, 1}, type, 1))).slice)
+        if (estimate(World(on({0, 0, 1, 1}, type, 1))).cut.slice)
             types.push_back(type);
     }
     return types;
@@ -45,18 +50,34 @@ bool has_root(ucc_coll_type_t type)
                    UCC_COLL_TYPE_SCATTER);
 }
 
+// The rails that a long call of this kind would take.
+uint32_t rails_of(const Case &shape)
+{
+    const tutti_spread_t spread = World(shape).layout.spread;
+    const bool           even   = spread.least == spread.most;
+    return shape.type & (TUTTI_VECTOR_TYPES | (even ? BLOCKS_ON_RAILS : 0)) ? spread.least : 1;
+}
+
 // Slices of `slice` elements stand for the real ones, which are far longer.
-void prove(const Case &shape, size_t slice, const std::optional<Earlier> &earlier = {})
+void prove_on(uint32_t rails, const Case &shape, size_t slice,
+              const std::optional<Earlier> &earlier = {})
 {
     try {
-        check_hierarchy(shape, slice * shape.element_bytes(), {}, earlier);
+        check_hierarchy(shape, {slice * shape.element_bytes(), rails}, {}, earlier);
     } catch (const Flaw &flaw) {
         FAIL() << flaw.what() << ": collective bit " << __builtin_ctz(shape.type) << ", machines "
                << testing::PrintToString(shape.machine_of) << ", count " << shape.count
                << ", slice " << slice << ", root " << shape.root << ", in place " << shape.in_place
                << ", seed " << shape.seed << ", datatype " << shape.datatype << ", op " << shape.op
-               << ", premultiplied " << shape.premultiplied;
+               << ", premultiplied " << shape.premultiplied << ", rails " << rails;
     }
+}
+
+void prove(const Case &shape, size_t slice, const std::optional<Earlier> &earlier = {})
+{
+    prove_on(1, shape, slice, earlier);
+    if (const uint32_t rails = rails_of(shape); rails > 1)
+        prove_on(rails, shape, slice, earlier);
 }
 
 // Draws the reduction, the memory types and a v-collective's counts from `seed`.
@@ -72,7 +93,7 @@ Case drawn(Case shape, bool in_place, uint64_t seed)
     if (!(shape.type & REDUCING))
         return shape;
     shape.datatype = DATATYPES[mix(seed, 101) % std::size(DATATYPES)];
-    if (!estimate(World(shape)).slice) // A user's reduction needs consecutive ranks.
+    if (!estimate(World(shape)).cut.slice) // A user's reduction needs consecutive ranks.
         shape.datatype = UCC_DT_FLOAT16;
     const uint64_t kind = shape.datatype == USERS_TYPE ? 0 : mix(seed, 102) % 3;
     shape.op            = kind == 1 ? UCC_OP_AVG : UCC_OP_SUM;
@@ -157,6 +178,25 @@ TEST(HierarchyProof, HeavyDrawnLayoutsTo40Ranks)
         prove_drawn(size, size <= 18 ? 16 : 4);
 }
 
+// Slices that give each rail several elements, and ones whose shares are rounded to the grain.
+TEST(HierarchyProof, RailsShareOutLongSlices)
+{
+    uint64_t seed = 0;
+    for (const Machines &machines :
+         {Machines{0, 0, 0, 1, 1, 1, 2, 2, 2}, {0, 1, 2, 0, 1, 2}, {0, 1, 1, 0, 1, 0, 1, 1}}) {
+        for (const ucc_coll_type_t type : collectives()) {
+            const auto root  = static_cast<uint32_t>(has_root(type) ? seed % machines.size() : 0);
+            const auto rails = rails_of(on(machines, type, 1));
+            for (const size_t slice : {6, 7, 3100}) {
+                if (rails > 1 && (slice < 100 || (type & TUTTI_VECTOR_TYPES)))
+                    prove_on(rails, drawn(on(machines, type, 2 * slice + 4, root), seed & 1, seed),
+                             slice);
+                seed++;
+            }
+        }
+    }
+}
+
 TEST(HierarchyProof, DISABLED_LongRun)
 {
     prove_every_layout(6);
@@ -184,15 +224,16 @@ TEST(HierarchyProof, ACachedPlanServesNoCallThatNeedsAnother)
         for (const ucc_coll_type_t type : types) {
             const Case   shape = drawn(on(machines, type, 4, has_root(type) ? 3 : 0), false, 5);
             const size_t slice = 4 * shape.element_bytes();
-            std::vector<Earlier> others(7, {shape, slice});
-            others[1].slice /= 2;
+            std::vector<Earlier> others(8, {shape, {slice, rails_of(shape)}});
+            others[1].cut.slice /= 2;
             others[2].shape.count--;
             others[3].shape.root     = 0;
             others[4].shape.in_place = true;
             others[5].shape          = drawn(on(machines, type, 4, shape.root), false, 6);
             others[6].fragment       = 1;
+            others[7].cut.rails      = 1;
             for (const ucc_coll_type_t other : types)
-                others.push_back({on(machines, other, 4, shape.root), slice});
+                others.push_back({on(machines, other, 4, shape.root), {slice, 1}});
             for (const Earlier &other : others)
                 prove(shape, 4, other);
         }
@@ -200,7 +241,7 @@ TEST(HierarchyProof, ACachedPlanServesNoCallThatNeedsAnother)
     // Here the earlier call is the same but for which ranks have the longer blocks.
     const Case shape = on({0, 0, 1}, UCC_COLL_TYPE_ALLGATHERV, 1);
     for (uint64_t seed = 0; seed < 20; seed++)
-        prove(drawn(shape, false, seed), 4, Earlier{drawn(shape, false, seed + 1), 4});
+        prove(drawn(shape, false, seed), 4, Earlier{drawn(shape, false, seed + 1), {4, 1}});
 }
 
 // The proofs above take short slices. These are the cost model's own, for calls of up to 1 GiB.
@@ -213,14 +254,15 @@ TEST(HierarchyProof, RealFragmentsFitTheirStagingBuffers)
             const auto     root  = static_cast<uint32_t>(has_root(type) ? mix(seed, 3) % size : 0);
             const World    world(
                    drawn(on(machines_drawn(size, seed), type, count, root), seed & 4, seed));
-            const size_t slice = estimate(world).slice;
-            for (uint32_t rank = 0; slice && rank < size; rank++) {
+            const tutti_cut_t cut = estimate(world, seed & 8 ? EIGHT_CARDS : tutti_fabric_t{}).cut;
+            for (uint32_t rank = 0; cut.slice && rank < size; rank++) {
                 const tutti_call_t     call = posted_call(world, rank);
                 tutti_hierarchy_plan_t plan = {};
-                EXPECT_EQ(UCC_OK,
-                          tutti_hierarchy_plan_build(&plan, &world.layout, &call, slice, 0));
+                EXPECT_EQ(UCC_OK, tutti_hierarchy_plan_build(&plan, &world.layout, &call, cut, 0));
                 tutti_hierarchy_plan_free(&plan);
-                ASSERT_LE(plan.staging_bytes, TUTTI_STAGING_BYTES) << type << ", seed " << seed;
+                ASSERT_LE(plan.staging_bytes,
+                          cut.rails > 1 ? TUTTI_RAIL_STAGING_BYTES : TUTTI_STAGING_BYTES)
+                    << type << ", seed " << seed;
             }
         }
     }
@@ -232,12 +274,13 @@ const Machines EVEN = {0, 0, 1, 1}, INTERLEAVED = {0, 1, 0, 1, 0};
 const Case     SUM = on(EVEN, UCC_COLL_TYPE_ALLREDUCE, 8),
            GATHER  = on(INTERLEAVED, UCC_COLL_TYPE_ALLGATHER, 8);
 
-void expect_flaw(const Case &shape, const Tampering &tampering, const std::string &words)
+void expect_flaw(const Case &shape, const Tampering &tampering, const std::string &words,
+                 uint32_t rails = 1)
 {
-    const size_t slice = 2 * shape.element_bytes();
-    EXPECT_NO_THROW(check_hierarchy(shape, slice));
+    const tutti_cut_t cut = {2 * shape.element_bytes(), rails};
+    EXPECT_NO_THROW(check_hierarchy(shape, cut));
     try {
-        check_hierarchy(shape, slice, tampering);
+        check_hierarchy(shape, cut, tampering);
         ADD_FAILURE() << "accepted a plan that should be found to be one that " << words;
     } catch (const Flaw &flaw) {
         EXPECT_NE(std::string(flaw.what()).find(words), std::string::npos) << flaw.what();
@@ -324,6 +367,21 @@ TEST(HierarchyChecker, RejectsPartsThatNoTransportCouldRun)
     expect_flaw(GATHER,
                 in_part(TUTTI_PHASE_UP, [](auto &part) { part.src.block_bytes -= part.rank; }),
                 "wrong length");
+}
+
+TEST(HierarchyChecker, RejectsFaultsOnRails)
+{
+    const Case blocks       = on(EVEN, UCC_COLL_TYPE_REDUCE_SCATTER, 8);
+    const auto second_idles = [](uint32_t rank, tutti_hierarchy_plan_t &plan) {
+        if (rank % 2)
+            plan.phases[TUTTI_PHASE_ACROSS].type = {};
+    };
+    expect_flaw(SUM, {second_idles}, "wrong output", 2);
+    expect_flaw(blocks, in_plan([](auto &plan) { plan.staging_index = 0; }), "race", 2);
+    expect_flaw(blocks, in_plan([](auto &plan) {
+                    std::swap(plan.machine_spans[0], plan.machine_spans[2]);
+                }),
+                "wrong output", 2);
 }
 
 using Progress = tutti_hierarchy_progress_t;

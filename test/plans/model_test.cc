@@ -112,7 +112,7 @@ TEST(CostModel, KeepsRankOrderForUsersReductionsWhateverIsAsked)
             EXPECT_TRUE(chosen.choice.algorithm->method->keeps_grouping);
             EXPECT_EQ(0U, chosen.slice % 12);
         }
-        EXPECT_EQ(0U, tutti_hierarchy_estimate(&problem, {4, 10, false}).slice);
+        EXPECT_EQ(0U, tutti_hierarchy_estimate(&problem, {4, 10, false}).cut.slice);
     }
 }
 
@@ -130,6 +130,82 @@ TEST(CostModel, GoesThroughLeadersButNotWithLargeAlltoalls)
     }
     EXPECT_TRUE(wins(UCC_COLL_TYPE_ALLTOALL, 256));
     EXPECT_FALSE(wins(UCC_COLL_TYPE_ALLTOALL, 256 << 20));
+}
+
+constexpr tutti_fabric_t EIGHT_CARDS = {TUTTI_FABRIC_RDMA, 400000, 0, 8};
+
+tutti_hierarchy_estimate_t on_machines_of_8(ucc_coll_type_t type, uint32_t machines, size_t bytes,
+                                            tutti_fabric_t fabric)
+{
+    const tutti_spread_t spread  = {machines, 8, true, 8};
+    const bool           sums    = type & REDUCING;
+    tutti_problem_t      problem = {type, 8 * machines, bytes, sums ? 4U : 1U, FAR, 4, false, 8};
+    problem.grouped              = sums;
+    problem.spread               = spread;
+    problem.fabric               = fabric;
+    return tutti_hierarchy_estimate(&problem, spread);
+}
+
+TEST(CostModel, TakesRailsForLongCallsWhereOneRankCannotFillTheNetwork)
+{
+    for (const ucc_coll_type_t type :
+         {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_BCAST, UCC_COLL_TYPE_REDUCE,
+          UCC_COLL_TYPE_ALLGATHER, UCC_COLL_TYPE_REDUCE_SCATTER}) {
+        for (const uint32_t machines : {2, 16, 1024}) {
+            const tutti_hierarchy_estimate_t large =
+                on_machines_of_8(type, machines, size_t{4} << 30, EIGHT_CARDS);
+            EXPECT_TRUE(large.wins && large.cut.rails == 8) << type << " on " << machines;
+            EXPECT_EQ(1U, on_machines_of_8(type, machines, 32 << 10, EIGHT_CARDS).cut.rails);
+            EXPECT_EQ(1U, on_machines_of_8(type, machines, size_t{4} << 30, {}).cut.rails);
+        }
+    }
+}
+
+// The simulated time of a rail's parts of a call of 1 GiB, over that of their bytes at a card's
+// rate.
+double over_the_bound(ucc_coll_type_t type, uint32_t machines, const tutti_link_t &link)
+{
+    constexpr size_t                 BYTES  = size_t{1} << 30;
+    const tutti_hierarchy_estimate_t chosen = on_machines_of_8(type, machines, BYTES, EIGHT_CARDS);
+    const size_t                     blocks = type & TUTTI_VECTOR_TYPES ? 1 : size_t{8} * machines;
+    const size_t                     part   = std::min(BYTES, chosen.cut.slice * blocks) / 8;
+    const double                     others = static_cast<double>(machines - 1) / machines;
+    const double                     trips =
+        type == UCC_COLL_TYPE_BCAST ? 1 : (type == UCC_COLL_TYPE_ALLREDUCE ? 2 : 1) * others;
+    EXPECT_EQ(8U, chosen.cut.rails);
+    return static_cast<double>(
+               simulate(World(case_of(type, machines, part)), chosen.across, link)) /
+           (trips * static_cast<double>(part * link.per_byte));
+}
+
+// The CPU's sums and copies take longer than such a card, so the bound holds only without them.
+void expect_near_the_bound(uint32_t machines, bool prints)
+{
+    const tutti_link_t link    = tutti_fabric_link(EIGHT_CARDS);
+    tutti_link_t       network = link;
+    network.reduce_per_byte = network.copy_per_byte = 0;
+    for (const auto &[type, name, most] : {std::tuple{UCC_COLL_TYPE_ALLREDUCE, "allreduce", 1.2},
+                                           {UCC_COLL_TYPE_ALLGATHER, "allgather", 1.2},
+                                           {UCC_COLL_TYPE_REDUCE_SCATTER, "reduce_scatter", 1.25},
+                                           {UCC_COLL_TYPE_BCAST, "bcast", 2.6}}) {
+        const double ratio = over_the_bound(type, machines, network);
+        EXPECT_TRUE(1 <= ratio && ratio <= most) << name << " on " << machines << ": " << ratio;
+        if (prints)
+            printf("%s on %u machines: %.2f, and %.2f with the CPU's work\n", name, machines, ratio,
+                   over_the_bound(type, machines, link));
+    }
+}
+
+TEST(CostModel, RailsKeepEightCardsOf400GbitsBusy)
+{
+    for (const uint32_t machines : {4, 16, 64})
+        expect_near_the_bound(machines, false);
+}
+
+TEST(CostModel, DISABLED_RailsLongRun)
+{
+    for (const uint32_t machines : {4, 16, 64, 256, 1024})
+        expect_near_the_bound(machines, true);
 }
 
 // With the real slices, and ranks that stage all that they touch.

@@ -169,11 +169,13 @@ void show_explanation(const json_t *explanation)
                json_real_value(json_object_get(link, "latency_us")));
     printf("%-44s %12s %14s\n", "algorithm", "slice, bytes", "predicted, us");
     for (size_t i = 0; i < count; i++) {
-        int width = printf("%s%s",
-                           is_set(rows[i], "hierarchical")    ? "hierarchy, leaders run "
-                           : is_set(rows[i], "among_leaders") ? "one plan, leaders run "
-                                                              : "",
-                           text_of(rows[i], "algorithm"));
+        const long long rails = number_of(rows[i], "rails");
+        int             width = rails > 1 ? printf("hierarchy, %lld rails run ", rails) : 0;
+        width += printf("%s%s",
+                        rails == 1                         ? "hierarchy, leaders run "
+                        : is_set(rows[i], "among_leaders") ? "one plan, leaders run "
+                                                           : "",
+                        text_of(rows[i], "algorithm"));
         if (number_of(rows[i], "radix"))
             width += printf("/%lld", number_of(rows[i], "radix"));
         printf("%*lld %14.2f%s%s\n", 57 - width, number_of(rows[i], "slice_bytes"),

@@ -3,11 +3,13 @@
  * A part's number on its subteam follows from its call's number and its place in that call, so
  * ranks stay in step though one of them refuses a call, has other arguments or runs out of time.
  * Calls of one fragment and calls of several each have a track: a pair of subteams, on which they
- * run one after another. */
+ * run one after another. The second track also takes all calls on rails. */
 #include "core/coll/hierarchy.h"
 
 #include "algorithms/hierarchy_plan.h"
 #include "algorithms/scratch.h"
+#include "core/coll/fabric.h"
+#include "core/coll/rail_staging.h"
 #include "core/coll/run.h"
 #include "core/coll/schedule.h"
 #include "utils/hash.h"
@@ -20,18 +22,17 @@
 /* Once in so many fragments, a leader that only sends waits for its receivers. */
 #define HIERARCHY_PACE 8
 
-/* A subteam's numbers for each call. A fragment takes up to two. The odd two make successive calls
- * go round a TL's slots. */
-#define HIERARCHY_MOST_FRAGMENTS (1U << 19)
-#define HIERARCHY_NUMBERS        (2ULL * HIERARCHY_MOST_FRAGMENTS + 2)
-#define HIERARCHY_TRACKS         2
-#define HIERARCHY_LEVELS         2 /* The machine, and the leaders. */
+/* A subteam's numbers for each call. The odd two make successive calls go round a TL's slots. */
+#define HIERARCHY_MOST_PARTS (1U << 20)
+#define HIERARCHY_NUMBERS    (HIERARCHY_MOST_PARTS + 2ULL)
+#define HIERARCHY_TRACKS     2
+#define HIERARCHY_LEVELS     2 /* The machine, and the rail. */
 
 #define HIERARCHY_LONG_BLOCK UINT8_MAX /* A cell's length where its block does not fit. */
 
 typedef struct {
     tutti_problem_t problem;
-    size_t          slice; /* 0 where a flat plan is faster. */
+    tutti_cut_t     cut; /* Its slice is 0 where a flat plan is faster. */
 } hierarchy_verdict_t;
 
 typedef struct {
@@ -40,19 +41,23 @@ typedef struct {
     size_t                 oldest_plan;
     TAILQ_HEAD(, tutti_request) calls; /* The rest is of the first. */
     bool                       begun;
-    size_t                     slice, first_plan;
+    tutti_cut_t                cut;
+    size_t                     first_plan;
     tutti_hierarchy_progress_t progress;
-    tutti_scratch_t            staging;
+    tutti_scratch_t            scratch;
+    tutti_staging_t            staging; /* That, or on rails the hierarchy's. */
     struct {
         tutti_request_t *part;
         tutti_phase_t    phase;
-        uint64_t         seq; /* Of the last part. */
+        uint32_t         index; /* Of the part within its phase. */
+        uint64_t         seq;   /* Of the last part. */
     } levels[HIERARCHY_LEVELS];
 } hierarchy_track_t;
 
 typedef struct tutti_hierarchy {
-    hierarchy_track_t   tracks[HIERARCHY_TRACKS];
-    hierarchy_verdict_t verdicts[HIERARCHY_VERDICTS];
+    hierarchy_track_t    tracks[HIERARCHY_TRACKS];
+    hierarchy_verdict_t  verdicts[HIERARCHY_VERDICTS];
+    tutti_rail_staging_t rail_staging;
 } tutti_hierarchy_t;
 
 /* ---- Set-up ---- */
@@ -86,6 +91,21 @@ static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t
     return machines;
 }
 
+static ucc_status_t hierarchy_join_rail(ucc_team_h team, uint64_t purpose, ucc_team_h *subteam)
+{
+    const tutti_layout_t *layout = team->layout;
+    uint32_t             *ranks  = calloc(layout->spread.machines, sizeof(*ranks));
+    if (!ranks)
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a team's hierarchy");
+    for (uint32_t machine = 0; machine < layout->spread.machines; machine++)
+        ranks[machine] =
+            layout->rank_at[layout->first_place[machine] + tutti_layout_local(layout, team->rank)];
+    const ucc_status_t status =
+        tutti_team_create_sub(team, ranks, layout->spread.machines, purpose, subteam);
+    free(ranks);
+    return status;
+}
+
 static ucc_status_t hierarchy_build(ucc_team_h team)
 {
     const tutti_layout_t *layout  = team->layout;
@@ -103,9 +123,9 @@ static ucc_status_t hierarchy_build(ucc_team_h team)
         status = tutti_team_create_sub(team, layout->rank_at + layout->first_place[machine],
                                        tutti_layout_ranks_on(layout, machine), first,
                                        &track->subteams[TUTTI_SUBTEAM_MACHINE]);
-        if (status == UCC_OK && layout->leaders[machine] == team->rank)
-            status = tutti_team_create_sub(team, layout->leaders, layout->spread.machines,
-                                           first + 1, &track->subteams[TUTTI_SUBTEAM_LEADERS]);
+        const uint32_t rails = i ? tutti_hierarchy_rails(layout->spread, team->fabric) : 1;
+        if (status == UCC_OK && tutti_layout_local(layout, team->rank) < rails)
+            status = hierarchy_join_rail(team, first + 1, &track->subteams[TUTTI_SUBTEAM_LEADERS]);
     }
     return status;
 }
@@ -138,6 +158,7 @@ ucc_status_t tutti_hierarchy_create(ucc_team_h team)
         if (!team->members[rank].proc->address->hierarchy)
             return UCC_OK;
     }
+    tutti_fabric_agree(team); /* Its kind and its cards are final already. */
     return hierarchy_build(team);
 }
 
@@ -152,8 +173,9 @@ void tutti_hierarchy_free(ucc_team_h team)
     for (unsigned i = 0; i < HIERARCHY_TRACKS; i++) {
         for (unsigned plan = 0; plan < HIERARCHY_PLANS; plan++)
             tutti_hierarchy_plan_free(&team->hierarchy->tracks[i].plans[plan]);
-        tutti_scratch_free(&team->hierarchy->tracks[i].staging);
+        tutti_scratch_free(&team->hierarchy->tracks[i].scratch);
     }
+    tutti_rail_staging_free(&team->hierarchy->rail_staging);
     tutti_scratch_leave();
     free(team->hierarchy);
     team->hierarchy = NULL;
@@ -183,13 +205,15 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
 
     const hierarchy_track_t *track = request->whole ? hierarchy_running(request->whole) : NULL;
     wire->paces_all = track && (track->progress.done[TUTTI_PHASE_ACROSS] + 1) % HIERARCHY_PACE == 0;
+    wire->scattered = track && track->cut.rails > 1 && !request->team->one_machine &&
+                      request->call.type == UCC_COLL_TYPE_ALLGATHERV;
 }
 
-/* 0 where the call goes flat, as it does if TUNE names an algorithm for it. */
-static size_t hierarchy_slice(const tutti_request_t *request)
+/* No slice where the call goes flat, as it does if TUNE names an algorithm for it. */
+static tutti_cut_t hierarchy_cut(const tutti_request_t *request)
 {
     if (request->tagged || !request->route->remote || request->route->choice.algorithm)
-        return 0;
+        return (tutti_cut_t){0};
     tutti_hierarchy_t    *hierarchy = request->team->hierarchy;
     const tutti_wire_t    wire      = {.lanes   = TUTTI_MAX_LANES,
                                        .net     = TUTTI_NET_BETWEEN_MACHINES,
@@ -205,21 +229,25 @@ static size_t hierarchy_slice(const tutti_request_t *request)
         known->in_rank_order != problem.in_rank_order || known->grouped != problem.grouped) {
         const tutti_hierarchy_estimate_t estimate =
             tutti_hierarchy_estimate(&problem, request->team->layout->spread);
-        *verdict = (hierarchy_verdict_t){problem, estimate.wins ? estimate.slice : 0};
+        *verdict = (hierarchy_verdict_t){problem, estimate.wins ? estimate.cut : (tutti_cut_t){0}};
     }
-    return verdict->slice;
+    return verdict->cut;
 }
 
 bool tutti_hierarchy_takes(const tutti_request_t *request)
 {
-    const size_t slice = hierarchy_slice(request);
-    return slice && tutti_hierarchy_fragments(&request->call, slice) <= HIERARCHY_MOST_FRAGMENTS;
+    const tutti_cut_t cut        = hierarchy_cut(request);
+    const bool        by_machine = cut.rails > 1 && !(request->call.type & TUTTI_VECTOR_TYPES);
+    const size_t      parts      = 1 + (by_machine ? request->team->layout->spread.machines : 1);
+    return cut.slice &&
+           parts * tutti_hierarchy_fragments(&request->call, cut.slice) <= HIERARCHY_MOST_PARTS;
 }
 
 static hierarchy_track_t *hierarchy_track(const tutti_request_t *request)
 {
-    const size_t fragments = tutti_hierarchy_fragments(&request->call, hierarchy_slice(request));
-    return &request->team->hierarchy->tracks[fragments > 1];
+    const tutti_cut_t cut       = hierarchy_cut(request);
+    const size_t      fragments = tutti_hierarchy_fragments(&request->call, cut.slice);
+    return &request->team->hierarchy->tracks[fragments > 1 || cut.rails > 1];
 }
 
 /* ---- Copies ---- */
@@ -332,37 +360,41 @@ static tutti_hierarchy_plan_t *hierarchy_plan(hierarchy_track_t *track, size_t f
     return &track->plans[(track->first_plan + fragment % TUTTI_STAGING_BUFFERS) % HIERARCHY_PLANS];
 }
 
-static char *hierarchy_staging(const hierarchy_track_t *track, const tutti_hierarchy_plan_t *plan)
+static tutti_staging_t hierarchy_staging(const hierarchy_track_t      *track,
+                                         const tutti_hierarchy_plan_t *plan)
 {
-    return track->staging.base + plan->staging_index * TUTTI_STAGING_BYTES;
+    const size_t bytes = track->cut.rails > 1 ? TUTTI_RAIL_STAGING_BYTES : TUTTI_STAGING_BYTES;
+    return (tutti_staging_t){track->staging.base + plan->staging_index * bytes,
+                             track->staging.mem_type};
 }
 
-/* Makes the phase's first copies, and its part if it has one. */
+/* Makes the phase's next part, if it has any. Its copies come before the first. */
 static ucc_status_t hierarchy_start(tutti_request_t *request, hierarchy_track_t *track,
                                     tutti_subteam_t which, tutti_phase_t phase)
 {
     const tutti_layout_t   *layout   = request->team->layout;
     const size_t            fragment = track->progress.done[phase];
+    const uint32_t          index    = track->levels[which].index;
     tutti_hierarchy_plan_t *plan     = hierarchy_plan(track, fragment);
     ucc_status_t            status   = UCC_OK;
     tutti_call_t            call;
 
-    if (phase == TUTTI_PHASE_UP && fragment > 0)
-        status = tutti_hierarchy_plan_build(plan, layout, &request->call, track->slice, fragment);
-    char *staging = hierarchy_staging(track, plan);
-    if (status == UCC_OK)
-        status = hierarchy_copy(plan, plan->phases[phase].before, request, staging);
+    if (phase == TUTTI_PHASE_UP && fragment > 0 && index == 0)
+        status = tutti_hierarchy_plan_build(plan, layout, &request->call, track->cut, fragment);
+    const tutti_staging_t staging = hierarchy_staging(track, plan);
+    if (status == UCC_OK && index == 0)
+        status = hierarchy_copy(plan, plan->phases[phase].before, request, staging.base);
     track->levels[which].phase = phase;
     track->levels[which].seq++;
     if (status != UCC_OK || !plan->phases[phase].type)
         return status;
-    tutti_hierarchy_plan_part(plan, phase, layout, &request->call, staging, &call);
+    tutti_hierarchy_plan_part(plan, phase, index, layout, &request->call, staging, &call);
     call.seq                  = track->levels[which].seq;
     track->levels[which].part = tutti_part_create(request, track->subteams[which], &call);
     return track->levels[which].part ? UCC_OK : UCC_ERR_NO_MEMORY;
 }
 
-/* Returns UCC_OK if a phase has ended on the subteam. */
+/* Returns UCC_OK if a part or a phase has ended on the subteam. */
 static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *track,
                                    tutti_subteam_t which, bool *moved)
 {
@@ -385,40 +417,56 @@ static ucc_status_t hierarchy_step(tutti_request_t *request, hierarchy_track_t *
     }
     hierarchy_pass(track->subteams[which], track->levels[which].seq);
     const tutti_phase_t           phase = track->levels[which].phase;
-    const tutti_hierarchy_plan_t *plan  = hierarchy_plan(track, track->progress.done[phase]++);
-    return hierarchy_copy(plan, plan->phases[phase].after, request, hierarchy_staging(track, plan));
+    const tutti_hierarchy_plan_t *plan  = hierarchy_plan(track, track->progress.done[phase]);
+    if (++track->levels[which].index <
+        tutti_hierarchy_plan_parts(plan, phase, request->team->layout))
+        return UCC_OK;
+    track->levels[which].index = 0;
+    track->progress.done[phase]++;
+    return hierarchy_copy(plan, plan->phases[phase].after, request,
+                          hierarchy_staging(track, plan).base);
 }
 
 /* Finds the plan of the call's first fragment, or builds it in place of the oldest. */
 static ucc_status_t hierarchy_find_plan(const tutti_request_t *request, hierarchy_track_t *track)
 {
     for (unsigned tried = 0; tried < HIERARCHY_PLANS; tried++, track->first_plan++) {
-        if (tutti_hierarchy_plan_fits(hierarchy_plan(track, 0), &request->call, track->slice))
+        if (tutti_hierarchy_plan_fits(hierarchy_plan(track, 0), &request->call, track->cut))
             return UCC_OK;
     }
     track->first_plan = track->oldest_plan++;
     return tutti_hierarchy_plan_build(hierarchy_plan(track, 0), request->team->layout,
-                                      &request->call, track->slice, 0);
+                                      &request->call, track->cut, 0);
+}
+
+static ucc_status_t hierarchy_reserve(const tutti_request_t *request, hierarchy_track_t *track)
+{
+    const size_t staged = hierarchy_plan(track, 0)->staging_bytes;
+    if (staged && track->cut.rails > 1)
+        return tutti_rail_staging_get(&request->team->hierarchy->rail_staging, &request->call.src,
+                                      &track->staging);
+    const ucc_status_t status =
+        tutti_scratch_reserve(&track->scratch, staged && track->progress.fragments > 1
+                                                   ? TUTTI_STAGING_BUFFERS * TUTTI_STAGING_BYTES
+                                                   : MAX(staged, 1));
+    track->staging = (tutti_staging_t){track->scratch.base, UCC_MEMORY_TYPE_HOST};
+    return status;
 }
 
 static ucc_status_t hierarchy_begin(const tutti_request_t *request, hierarchy_track_t *track)
 {
     const tutti_call_t *call = &request->call;
     track->begun             = true;
-    track->slice             = hierarchy_slice(request);
-    track->progress =
-        (tutti_hierarchy_progress_t){.fragments = tutti_hierarchy_fragments(call, track->slice),
-                                     .leads     = track->subteams[TUTTI_SUBTEAM_LEADERS] != NULL};
-    for (unsigned level = 0; level < HIERARCHY_LEVELS; level++)
-        track->levels[level].seq = call->seq * HIERARCHY_NUMBERS;
-
+    track->cut               = hierarchy_cut(request);
+    track->progress          = (tutti_hierarchy_progress_t){
+                 .fragments = tutti_hierarchy_fragments(call, track->cut.slice),
+                 .leads     = tutti_layout_local(request->team->layout, call->rank) < track->cut.rails};
+    for (unsigned level = 0; level < HIERARCHY_LEVELS; level++) {
+        track->levels[level].seq   = call->seq * HIERARCHY_NUMBERS;
+        track->levels[level].index = 0;
+    }
     const ucc_status_t status = hierarchy_find_plan(request, track);
-    if (status != UCC_OK)
-        return status;
-    const size_t staged = hierarchy_plan(track, 0)->staging_bytes;
-    return tutti_scratch_reserve(&track->staging, staged && track->progress.fragments > 1
-                                                      ? TUTTI_STAGING_BUFFERS * TUTTI_STAGING_BYTES
-                                                      : MAX(staged, 1));
+    return status == UCC_OK ? hierarchy_reserve(request, track) : status;
 }
 
 ucc_status_t tutti_hierarchy_post(tutti_request_t *request)
@@ -435,7 +483,7 @@ static void hierarchy_leave(tutti_request_t *request, hierarchy_track_t *track, 
     if (TAILQ_FIRST(&track->calls) == request) {
         track->begun = false;
         if (!force)
-            tutti_scratch_trim(&track->staging);
+            tutti_scratch_trim(&track->scratch);
     }
     TAILQ_REMOVE(&track->calls, request, queue_entry);
 }
@@ -449,7 +497,7 @@ ucc_status_t tutti_hierarchy_test(tutti_request_t *request, bool *moved)
     }
     ucc_status_t status = track->begun ? UCC_OK : hierarchy_begin(request, track);
     while (status == UCC_OK && track->progress.done[TUTTI_PHASE_DOWN] < track->progress.fragments) {
-        /* The leaders go first: the network is the slowest phase, and must not stand idle. */
+        /* The rail goes first: the network is the slowest phase, and must not stand idle. */
         status = hierarchy_step(request, track, TUTTI_SUBTEAM_LEADERS, moved);
         if (status == UCC_INPROGRESS)
             status = hierarchy_step(request, track, TUTTI_SUBTEAM_MACHINE, moved);

@@ -1,4 +1,4 @@
-/* Runs a team's calls through its machines' leaders, as parts on two smaller teams.
+/* Runs a team's calls through its machines' leaders or along rails, as parts on two smaller teams.
  *
  * Only the whole call is watched, traced and reported. All of this runs under the context's lock.
  */

@@ -22,7 +22,8 @@ typedef struct tutti_team_tl {
     tutti_tl_team_params_t params;
 } tutti_team_tl_t;
 
-/* Short calls have one pair of subteams and long calls another, so neither waits for the other. */
+/* Short calls have one pair of subteams and long calls another, so neither waits for the other.
+ * Where the team has rails, the last is this rank's. */
 typedef enum {
     TUTTI_SUBTEAM_MACHINE,
     TUTTI_SUBTEAM_LEADERS,

@@ -197,11 +197,24 @@ static shm_stage_fn shm_choose_for_many(const tutti_call_t *call)
                : NULL;
 }
 
+/* The hierarchy's parts may take a few slices of a long input, which are alike on all ranks. */
+static bool shm_has_gaps(const tutti_buffer_t *buffer)
+{
+    for (size_t block = 0, at = 0; block < buffer->blocks; at += buffer->spans[block++].bytes) {
+        if (buffer->spans[block].offset != (ptrdiff_t)at)
+            return true;
+    }
+    return false;
+}
+
 /* The path follows only from what all ranks share. */
 static inline shm_stage_fn shm_choose(const tutti_call_t *call, size_t bytes)
 {
     if (TUTTI_UNLIKELY(call->reduction.element_bytes > SHM_LINE)) /* A ring must hold one. */
         return NULL;
+    if (TUTTI_UNLIKELY(call->type == UCC_COLL_TYPE_REDUCE_SCATTERV) && call->src.spans &&
+        shm_has_gaps(&call->src))
+        return shm_stream_start;
     if (TUTTI_UNLIKELY(call->size > SHM_FLAT_RANKS)) {
         if ((call->type & SHM_COMBINING) &&
             bytes <= SHM_PAYLOAD_BYTES / tutti_reduction_widening(&call->reduction))
