@@ -59,14 +59,21 @@ bool tutti_text_same(const char *a, const char *b)
 
 bool tutti_text_selects(const char *list, const char *name)
 {
+    return tutti_text_selects_port(list, name, 0);
+}
+
+bool tutti_text_selects_port(const char *list, const char *card, unsigned port)
+{
     list += strspn(list, TEXT_SPACES);
     const bool inverted = *list == '^';
     list += inverted;
     list += strspn(list, TEXT_SPACES);
     const bool whole = *list == '=';
     for (list += whole; *(list += strspn(list, "," TEXT_SPACES));) {
-        const size_t length = strcspn(list, ":," TEXT_SPACES); /* NCCL skips a ":PORT". */
-        if (length && strncmp(list, name, length) == 0 && (!whole || !name[length]))
+        const size_t        length = strcspn(list, ":," TEXT_SPACES);
+        const unsigned long named  = list[length] == ':' ? strtoul(list + length + 1, NULL, 10) : 0;
+        if (length && strncmp(list, card, length) == 0 && (!whole || !card[length]) &&
+            (!port || !named || named == port))
             return !inverted;
         list += strcspn(list, "," TEXT_SPACES);
     }

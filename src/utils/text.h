@@ -21,6 +21,8 @@ int tutti_text_find(const char *word, const char *const *words);
 /* Whether a list in NCCL_SOCKET_IFNAME's syntax selects the name. It holds beginnings of names with
  * commas between, or after "=" whole names. A leading "^" inverts it. */
 bool tutti_text_selects(const char *list, const char *name);
+/* The same for NCCL_IB_HCA, where an entry may end with ":PORT". `port` is 0 for any. */
+bool tutti_text_selects_port(const char *list, const char *card, unsigned port);
 
 /* How many slips of the hand lie between two names: letters added, lost, changed or swapped. */
 unsigned tutti_text_distance(const char *a, const char *b);

@@ -5,6 +5,8 @@
 #include "utils/macros.h"
 #include "utils/text.h"
 
+#include <ucc/api/tutti_plugin.h>
+
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <ifaddrs.h>
@@ -106,15 +108,13 @@ static bool devices_has_tcp_on(const char *text, const char *name)
 }
 
 /* A slower port is for management or storage. Names that differ in one digit get different bits. */
-static void devices_count_port(devices_t *devices, const char *name)
+static void devices_count_port(devices_t *devices, const char *card, unsigned port)
 {
-    const char *colon = strchr(name, ':');
-    char        path[192];
-    uint32_t    bit = 0;
-    snprintf(path, sizeof(path), "/sys/class/infiniband/%.*s/ports/%s/rate", (int)(colon - name),
-             name, colon + 1);
+    char     path[192];
+    uint32_t bit = port;
+    snprintf(path, sizeof(path), "/sys/class/infiniband/%s/ports/%u/rate", card, port);
     const uint32_t mbits = 1000 * (uint32_t)devices_read_number(path);
-    for (const char *at = name; *at; at++)
+    for (const char *at = card; *at; at++)
         bit = (10 * bit + (unsigned char)*at) % DEVICES_CARD_BITS;
     if (mbits > devices->mbits)
         devices->cards = 0;
@@ -124,16 +124,25 @@ static void devices_count_port(devices_t *devices, const char *name)
 }
 
 /* An RDMA port's name is CARD:PORT. */
-static void devices_find_rdma(const char *text, devices_t *devices)
+static void devices_find_rdma(const char *text, const char *cards, devices_t *devices)
 {
-    char name[64];
+    char name[64], card[64];
     for (const char *line = text; (line = strstr(line, " resource ")); line++) {
-        if (sscanf(line, "%*[^/\n]/%63s", name) == 1 && strchr(name, ':')) {
-            devices_add_other(devices, name);
-            devices_count_port(devices, name);
-            devices->rdma = true;
+        if (sscanf(line, "%*[^/\n]/%63s", name) != 1 || !strchr(name, ':'))
+            continue;
+        const unsigned port = (unsigned)strtoul(strchr(name, ':') + 1, NULL, 10);
+        snprintf(card, sizeof(card), "%.*s", (int)strcspn(name, ":"), name);
+        if (cards && !tutti_text_selects_port(cards, card, port)) {
+            devices->passed_over = true;
+            continue;
         }
+        devices_add_other(devices, name);
+        devices_count_port(devices, card, port);
+        devices->rdma = true;
     }
+    if (devices->passed_over && !devices->rdma)
+        tutti_log(TUTTI_LOG_WARN, "NCCL_IB_HCA=%.200s selects none of UCX's ports, so it uses TCP",
+                  cards);
 }
 
 /* getifaddrs lists each link once, and before all addresses. */
@@ -159,10 +168,10 @@ static void devices_find_tcp(const char *text, const struct ifaddrs *all, const 
     while (!*wanted && devices->n_interfaces > 1 &&
            devices_is_container_bridge(devices->interfaces[devices->n_interfaces - 1]))
         devices->n_interfaces--;
-    devices->passed_over = usable > devices->n_interfaces;
+    devices->passed_over |= usable > devices->n_interfaces;
 }
 
-bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices)
+bool devices_find(ucp_context_h context, const char *wanted, const char *cards, devices_t *devices)
 {
     struct ifaddrs *all;
     char           *text = devices_print(context);
@@ -171,7 +180,7 @@ bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices)
         return false;
     }
     *devices = (devices_t){.shared_memory = strstr(text, " posix/") || strstr(text, " sysv/")};
-    devices_find_rdma(text, devices);
+    devices_find_rdma(text, cards, devices);
     devices_find_tcp(text, all, wanted, devices);
     if (!devices->rdma && devices->n_interfaces)
         devices->mbits = (uint32_t)devices_speed(devices->interfaces[0]);

@@ -12,7 +12,7 @@
 
 typedef struct devices {
     bool     shared_memory, tcp, rdma;
-    bool     passed_over;                /* UCX has an interface that `interfaces` lacks. */
+    bool     passed_over;                /* UCX has an interface or a port that we leave out. */
     char     others[DEVICES_LIST_BYTES]; /* RDMA ports and loopback, as "mlx5_0:1,lo,". */
     uint32_t mbits; /* Of the fastest RDMA port, or else of the first interface. 0 if unknown. */
     uint32_t cards; /* A bit for each RDMA port of that rate. */
@@ -21,7 +21,8 @@ typedef struct devices {
 } devices_t;
 
 /* `wanted` is a list as in NCCL_SOCKET_IFNAME, or "" for any interface but containers' bridges.
- * It fails, with errno, if memory or descriptors run out. */
-bool devices_find(ucp_context_h context, const char *wanted, devices_t *devices);
+ * `cards` is one as in NCCL_IB_HCA, or NULL for any. It fails, with errno, if memory or descriptors
+ * run out. */
+bool devices_find(ucp_context_h context, const char *wanted, const char *cards, devices_t *devices);
 
 #endif

@@ -34,7 +34,7 @@ const ucs_memory_type_t ucp_memory_types[UCC_MEMORY_TYPE_LAST] = {
 };
 
 /* UCX's transports whose settings we change. It warns of a setting that no transport uses. */
-enum { UCP_SHARED_MEMORY = 1, UCP_TCP = 2 };
+enum { UCP_SHARED_MEMORY = 1, UCP_TCP = 2, UCP_RDMA = 4 };
 
 static const struct {
     unsigned    transport;
@@ -68,6 +68,54 @@ static int ucp_asserts_completions(struct dl_phdr_info *library, size_t size, vo
         if (part->p_type == PT_LOAD && (part->p_flags & (PF_R | PF_W)) == PF_R &&
             memmem((const char *)(library->dlpi_addr + part->p_vaddr), // NOLINT(*-no-int-to-ptr)
                    part->p_filesz, text, strlen(text)))
+            return true;
+    }
+    return false;
+}
+
+/* Sites choose their lossless class and their address family with NCCL's variables. */
+static const struct {
+    const char *nccl, *ucx; /* The second wins. Without "UCX_" it is the setting's name. */
+    long        most;
+} ucp_classes[] = {{"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", 255},
+                   {"NCCL_IB_SL", "UCX_IB_SL", 15},
+                   {"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", 255}};
+
+/* NULL unless it holds more than spaces. */
+static const char *ucp_variable(const char *name)
+{
+    const char *value = getenv(name);
+    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
+}
+
+/* As in NCCL, a value may be hexadecimal, -1 asks for the default, and a bad one is passed over. */
+static ucs_status_t ucp_pass_classes(ucp_config_t *config, bool since_1_17)
+{
+    ucs_status_t status = UCS_OK;
+    for (size_t i = 0; i < sizeof(ucp_classes) / sizeof(*ucp_classes) && status == UCS_OK; i++) {
+        const char *value = ucp_variable(ucp_classes[i].nccl);
+        char       *end, text[24];
+        if (!value || getenv(ucp_classes[i].ucx))
+            continue;
+        const long number = strtol(value, &end, 0);
+        if (end[strspn(end, " \t\r\n")] || number < -1 || number > ucp_classes[i].most) {
+            tutti_log(TUTTI_LOG_WARN, "%s=%.40s is not a number from 0 to %ld, and has no effect",
+                      ucp_classes[i].nccl, value, ucp_classes[i].most);
+        } else if (number >= 0) {
+            /* An older UCX knows the setting of a card, unlike an interface's, without a prefix. */
+            const bool bare = !since_1_17 && strstr(ucp_classes[i].ucx, "GID");
+            snprintf(text, sizeof(text), "%ld", number);
+            status = ucp_config_modify(
+                config, ucp_classes[i].ucx + strlen(bare ? "UCX_IB_" : "UCX_"), text);
+        }
+    }
+    return status;
+}
+
+static bool ucp_has_classes(void)
+{
+    for (size_t i = 0; i < sizeof(ucp_classes) / sizeof(*ucp_classes); i++) {
+        if (ucp_variable(ucp_classes[i].nccl))
             return true;
     }
     return false;
@@ -131,6 +179,8 @@ static ucs_status_t ucp_open_context(const tutti_tl_params_t *tl, unsigned tweak
         if ((ucp_tweaks[i].transport & tweaked) && !ucp_user_sets(ucp_tweaks[i].unless))
             status = ucp_config_modify(config, ucp_tweaks[i].name + skip, ucp_tweaks[i].value);
     }
+    if (status == UCS_OK && (tweaked & UCP_RDMA))
+        status = ucp_pass_classes(config, since_1_17);
     if (status == UCS_OK)
         status = ucp_init(&params, config, context);
     ucp_config_release(config);
@@ -212,7 +262,8 @@ static ucs_status_t ucp_open_networks(ucp_state_t *state, const tutti_tl_params_
 
     if (status != UCS_OK)
         return status;
-    if (!devices_find(context, wanted ? wanted : "^", devices)) {
+    if (!devices_find(context, wanted ? wanted : "^", wanted ? ucp_variable("NCCL_IB_HCA") : NULL,
+                      devices)) {
         ucp_cleanup(context);
         return UCS_ERR_NO_RESOURCE;
     }
@@ -222,9 +273,11 @@ static ucs_status_t ucp_open_networks(ucp_state_t *state, const tutti_tl_params_
     const bool narrows = wanted && length && (devices->passed_over || devices->n_interfaces > 1);
     if (length && !devices->n_interfaces)
         first[length - 1] = '\0'; /* The comma. */
-    if (narrows || (tweaked & ~found)) {
+    const unsigned classes = devices->rdma && ucp_has_classes() ? UCP_RDMA : 0;
+    if (narrows || classes || (tweaked & ~found)) {
         ucp_cleanup(context);
-        status = ucp_open_context(tl, tweaked & found, narrows ? first : allowed, &context);
+        status =
+            ucp_open_context(tl, (tweaked & found) | classes, narrows ? first : allowed, &context);
     }
     if (status == UCS_OK)
         status = ucp_add_network(state, context);
