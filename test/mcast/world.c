@@ -145,6 +145,14 @@ tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params, uint32_t ran
     return &far;
 }
 
+/* As over TCP, where multicast takes every size. */
+tutti_tl_forecast_t tutti_team_forecast(const tutti_tl_team_params_t *params, ucc_coll_type_t type,
+                                        size_t bytes)
+{
+    (void)params, (void)type, (void)bytes;
+    return (tutti_tl_forecast_t){.rdma = false};
+}
+
 static void append(member_t *member, letter_t *letter)
 {
     letter_t **end = &member->letters;
@@ -289,14 +297,15 @@ void world_open(uint32_t size, weather_t weather)
     const uint64_t team = world_random();
     world.size          = size;
     world.weather       = weather;
-    world.settings      = (mlx5_settings_t){.window = SIZE_MAX, .join_timeout = 0.8, .force = true};
-    world.members       = calloc(size, sizeof(member_t));
+    world.settings      = (mlx5_settings_t){
+             .window = SIZE_MAX, .join_timeout = 0.8, .force = true, .bcast = true, .allgather = true};
+    world.members = calloc(size, sizeof(member_t));
     REQUIRE(world.members);
     for (uint32_t rank = 0; rank < size; rank++) {
         member_t *member = &world.members[rank];
         member->params   = (tutti_tl_team_params_t){.rank = rank, .size = size, .id = team};
-        member->context =
-            (mlx5_context_t){(ucc_context_h)member, &world.settings, &member->device, 0};
+        member->context  = (mlx5_context_t){
+             .core = (ucc_context_h)member, .settings = &world.settings, .device = &member->device};
         member->mask           = 1U << UCC_MEMORY_TYPE_HOST | 1U << UCC_MEMORY_TYPE_CUDA;
         member->card_takes_gpu = true;
         sim_device_open(member);

@@ -101,3 +101,19 @@ tutti_fabric_t tutti_fabric_of_context(const struct ucc_context *context)
 {
     return fabric_from(fabric_ask(context, context->service, NULL));
 }
+
+tutti_tl_forecast_t tutti_team_forecast(const tutti_tl_team_params_t *params, ucc_coll_type_t type,
+                                        size_t bytes)
+{
+    const tutti_problem_t problem = {.type          = type,
+                                     .size          = params->size,
+                                     .bytes         = bytes,
+                                     .element_bytes = 1,
+                                     .net           = TUTTI_NET_BETWEEN_MACHINES,
+                                     .lanes         = TUTTI_MAX_LANES,
+                                     .fabric        = params->team->fabric};
+    const tutti_link_t    link    = tutti_fabric_link(problem.fabric);
+    return (tutti_tl_forecast_t){tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds,
+                                 link.latency + 2 * link.per_message, link.per_byte,
+                                 problem.fabric.kind == TUTTI_FABRIC_RDMA};
+}

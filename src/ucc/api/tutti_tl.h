@@ -434,6 +434,17 @@ TUTTI_EXPORT void tutti_service_cancel(const tutti_tl_team_params_t *params,
 TUTTI_EXPORT ucc_status_t tutti_service_allgather(const tutti_tl_team_params_t *params,
                                                   const void *mine, void *all, size_t bytes);
 
+/* What the cost model expects between the team's machines, in picoseconds. */
+typedef struct tutti_tl_forecast {
+    uint64_t plan;                  /* Its best plan for a call that only moves `bytes`. */
+    uint64_t per_message, per_byte; /* From one rank's send to the end of another's receive. */
+    bool     rdma;
+} tutti_tl_forecast_t;
+
+/* It is equal on all members, from team_test on. It takes some microseconds. */
+TUTTI_EXPORT tutti_tl_forecast_t tutti_team_forecast(const tutti_tl_team_params_t *params,
+                                                     ucc_coll_type_t type, size_t bytes);
+
 /* Where a byte of mappable memory lies: in a file that its process holds open as `fd`. */
 typedef struct tutti_file_place {
     uint64_t inode, offset;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 extern "C" {
+#include "components/tl/mlx5/port.h"
 #include "components/tl/mlx5/udp.h"
 }
 
@@ -74,6 +75,75 @@ TEST_F(Multicast, ALostProbeTurnsItOffOnAllRanksWithinASecond)
     });
     expect_no_multicast(job);
     EXPECT_TRUE(mentions(job.log(2), {"no multicast probe from rank 0 reached rank 1"}));
+}
+
+TEST_F(Multicast, ANetworkWithoutItCostsOneProbeForEachContext)
+{
+    Job job    = udp_job(3);
+    job.before = [](unsigned) { lose_udp(100); };
+    job.env("UCC_TL_MLX5_JOIN_TIMEOUT", "100ms").run([](Rank &rank) {
+        EXPECT_TRUE(mentions(rank.said(), {"no multicast probe from"}));
+        const Team team = rank.make_team(rank.everyone());
+        check(rank, team, bcast(1000));
+        const std::string said = rank.said();
+        EXPECT_TRUE(mentions(said, {"an earlier team has found"}));
+        EXPECT_FALSE(mentions(said, {"no multicast probe from"}));
+    });
+}
+
+/* The packets of 1 MiB take a receiver eight times as long as they take such a card. */
+TEST_F(Multicast, BesideRdmaItTakesOnlyTheSizesAtWhichTheModelHasItWin)
+{
+    Job job = udp_job(6);
+    job.env("UCC_LINK_GBITS", "400").env("UCC_LINK_LATENCY", "0.2us").env("UCC_COLL_TRACE", "info");
+    job.run([](Rank &rank) {
+        for (const size_t bytes : {size_t{8}, MIB}) {
+            check(rank, rank.world, bcast(bytes));
+            EXPECT_TRUE(mentions(rank.said(), {bytes < MIB ? "tl/mlx5, direct" : "tl/ucp, "}));
+        }
+    });
+}
+
+TEST_F(Multicast, UccsSwitchesOnOneRankHoldForTheTeam)
+{
+    for (const std::string off : {"", "BCAST_", "ALLGATHER_"}) {
+        Job job = udp_job(3);
+        job.env("UCC_COLL_TRACE", "info").env(1, "UCC_TL_MLX5_MCAST_" + off + "ENABLE", "0");
+        job.run([&](Rank &rank) {
+            check(rank, rank.world, bcast(1000));
+            EXPECT_EQ(off == "ALLGATHER_", bool(mentions(rank.said(), {"tl/mlx5, direct"})));
+            check(rank, rank.world, {UCC_COLL_TYPE_ALLGATHER, 1000});
+            EXPECT_EQ(off == "BCAST_", bool(mentions(rank.said(), {"tl/mlx5, direct"})));
+        });
+    }
+}
+
+TEST(MulticastPort, IsTheFastestThatTheJobsOtherDataMayUse)
+{
+    Job(1).run_bare([](Rank &) {
+        /* 25 Gbit/s on one lane, and 400 on four. */
+        const mlx5_port_t ports[] = {{"mlx5_0", 1, 1, 32, false},
+                                     {"mlx5_1", 1, 2, 128, false},
+                                     {"mlx5_2", 1, 2, 128, true},
+                                     {"mlx5_2", 2, 2, 128, true}};
+        const auto        best    = [&](const char *name) {
+            const mlx5_port_t *port =
+                std::max_element(std::begin(ports), std::end(ports), [&](auto a, auto b) {
+                    return mlx5_port_merit(a, name) < mlx5_port_merit(b, name);
+                });
+            return mlx5_port_merit(*port, name) ? port - ports : -1;
+        };
+        unsetenv("UCX_NET_DEVICES");
+        EXPECT_EQ(2, best("all"));
+        setenv("NCCL_IB_HCA", "^=mlx5_2:1", 1);
+        EXPECT_EQ(3, best("all"));
+        for (const auto &[list, expected] :
+             {std::pair{"mlx5_0:1,mlx5_1:1", 1}, {"^mlx5_[12]:*", 0}, {"eth0", -1}}) {
+            setenv("UCX_NET_DEVICES", list, 1);
+            EXPECT_EQ(expected, best("all")) << list;
+        }
+        EXPECT_EQ(0, best("MLX5_0"));
+    });
 }
 
 TEST_F(Multicast, AFirstRankWithoutADeviceTurnsItOffOnAll)

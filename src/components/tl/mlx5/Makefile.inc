@@ -30,6 +30,8 @@ lib_ucc_libucc_tl_mlx5_so_SOURCES = \
 	src/components/tl/mlx5/card.c \
 	src/components/tl/mlx5/card.h \
 	src/components/tl/mlx5/mlx5.c \
+	src/components/tl/mlx5/port.c \
+	src/components/tl/mlx5/port.h \
 	src/components/tl/mlx5/udp.c \
 	src/components/tl/mlx5/udp.h \
 	src/components/tl/mlx5/verbs.c \
@@ -40,7 +42,7 @@ lib_ucc_libucc_tl_mlx5_so_LDFLAGS = $(LINK_PLUGIN)
 if HAVE_UCX
 if HAVE_GTEST
 gtest_sources += test/gtest/multicast/jobs.h test/gtest/multicast/wire_test.cc \
-	src/components/tl/mlx5/udp.c
+	src/components/tl/mlx5/port.c src/components/tl/mlx5/udp.c
 
 if HAVE_CUDA
 gtest_sources  += test/gtest/multicast/gate_test.cc

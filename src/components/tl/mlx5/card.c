@@ -1,6 +1,7 @@
 /* One port of an RDMA card: its choice, its queues, and its access to GPU memory. */
 #include "components/tl/mlx5/card.h"
 
+#include "components/tl/mlx5/port.h"
 #include "utils/text.h"
 
 #include <dlfcn.h>
@@ -10,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #define WIDE_CACHE_LINE 128
@@ -117,37 +117,44 @@ struct ibv_qp *mlx5_card_create_qp(const mlx5_card_t *card, struct ibv_qp_init_a
 
 /* ---- The choice of a port ---- */
 
-static bool port_is(const struct rdma_cm_id *id, const char *name)
+static mlx5_port_t port_of(const struct rdma_cm_id *id, const struct ibv_port_attr *attr)
 {
-    const char *device = ibv_get_device_name(id->verbs->device);
-    char        port[IBV_SYSFS_NAME_MAX + 8];
-    (void)snprintf(port, sizeof(port), "%s:%u", device, id->port_num);
-    return !strcasecmp(name, "all") || !strcasecmp(name, device) || !strcasecmp(name, port);
+    return (mlx5_port_t){ibv_get_device_name(id->verbs->device), id->port_num, attr->active_width,
+                         attr->active_speed, attr->link_layer != IBV_LINK_LAYER_ETHERNET};
 }
 
-static bool port_serves(const struct rdma_cm_id *id, const char *name, uint32_t *mtu)
+static unsigned port_merit(const struct rdma_cm_id *id, const char *name, uint32_t *mtu)
 {
     struct ibv_device_attr device;
     struct ibv_port_attr   port;
-    if (!id->verbs || !port_is(id, name) || ibv_query_device(id->verbs, &device) ||
-        ibv_query_port(id->verbs, id->port_num, &port))
-        return false;
+    if (!id->verbs || ibv_query_device(id->verbs, &device) ||
+        ibv_query_port(id->verbs, id->port_num, &port) || port.state != IBV_PORT_ACTIVE ||
+        device.max_mcast_grp <= 0)
+        return 0;
     *mtu = 128U << port.active_mtu;
-    return port.state == IBV_PORT_ACTIVE && device.max_mcast_grp > 0;
+    return mlx5_port_merit(port_of(id, &port), name);
 }
 
 /* librdmacm knows a port by the address of its interface: IPoIB's, or Ethernet's under RoCE. */
 static void port_find(mlx5_card_t *card, const struct ifaddrs *interfaces, const char *name)
 {
-    for (const struct ifaddrs *i = interfaces; i && !card->id; i = i->ifa_next) {
+    unsigned best = 0;
+    for (const struct ifaddrs *i = interfaces; i; i = i->ifa_next) {
         struct rdma_cm_id *id;
+        uint32_t           mtu = 0;
         if (!i->ifa_addr || i->ifa_addr->sa_family != AF_INET || (i->ifa_flags & IFF_LOOPBACK) ||
             rdma_create_id(NULL, &id, NULL, RDMA_PS_UDP))
             continue;
-        if (rdma_bind_addr(id, i->ifa_addr) == 0 && port_serves(id, name, &card->mtu))
-            card->id = id;
-        else
+        const unsigned merit = rdma_bind_addr(id, i->ifa_addr) ? 0 : port_merit(id, name, &mtu);
+        if (merit <= best) {
             rdma_destroy_id(id);
+            continue;
+        }
+        if (card->id)
+            rdma_destroy_id(card->id);
+        card->id  = id;
+        card->mtu = mtu;
+        best      = merit;
     }
 }
 
@@ -163,8 +170,8 @@ static ucc_status_t port_choose(mlx5_card_t *card, const char *names)
     freeifaddrs(interfaces);
     if (!card->id)
         return tutti_unusable("no port in UCC_TL_MLX5_NET_DEVICES=%s is active, with multicast and "
-                              "an IPv4 address",
-                              names);
+                              "an IPv4 address%s",
+                              names, mlx5_port_limit(names));
     return UCC_OK;
 }
 

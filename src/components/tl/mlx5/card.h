@@ -19,7 +19,7 @@ typedef struct mlx5_card {
     __typeof__(mlx5dv_create_qp) *create_qp;
 } mlx5_card_t;
 
-/* Opens the first active port of `names`, a list like "mlx5_0:1,mlx5_1" or "all". */
+/* Opens the best port of the first entry of `names` that has one: "mlx5_0:1,mlx5_1" or "all". */
 ucc_status_t mlx5_card_open(const char *names, mlx5_device_t **device);
 
 struct ibv_cq *mlx5_card_create_cq(const mlx5_card_t *card, unsigned entries);

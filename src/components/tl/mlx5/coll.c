@@ -10,19 +10,48 @@
  * takes as long as twenty packets, the two meet at 143 ranks. */
 #define CRUMBS_MAX_RANKS 128U
 
+/* What a receiver spends on a packet, and on copying each byte out of the ring. Not measured. */
+#define PACKET_PICOSECONDS 100000U
+#define BYTE_PICOSECONDS   100U
+
 static bool is_allgather(const tutti_call_t *call)
 {
     return call->type == UCC_COLL_TYPE_ALLGATHER || call->type == UCC_COLL_TYPE_ALLGATHERV;
 }
 
+/* The packets, and then a neighbour's report. Over TCP, a plan pays more for each byte than we do.
+ */
+static bool beats_plan(const mlx5_team_t *team, ucc_coll_type_t type, size_t bytes)
+{
+    const tutti_tl_forecast_t forecast = tutti_team_forecast(team->params, type, bytes);
+    const uint64_t            packets  = MAX(mlx5_packets_in(bytes, team->wire->payload_bytes),
+                                 type == UCC_COLL_TYPE_BCAST ? 1 : team->params->size);
+    const uint64_t            work     = packets * PACKET_PICOSECONDS + bytes * BYTE_PICOSECONDS;
+    return !forecast.rdma ||
+           2 * forecast.per_message + MAX(work, bytes * forecast.per_byte) < forecast.plan;
+}
+
+static bool size_wins(mlx5_team_t *team, const tutti_call_t *call)
+{
+    const bool     gathers = is_allgather(call);
+    const uint64_t bytes   = UINT64_C(1) << (63 - __builtin_clzll(call->bytes | 1));
+    if (!(team->sizes[gathers].weighed & bytes) &&
+        beats_plan(team, gathers ? UCC_COLL_TYPE_ALLGATHER : UCC_COLL_TYPE_BCAST, bytes))
+        team->sizes[gathers].wins |= bytes;
+    team->sizes[gathers].weighed |= bytes;
+    return team->sizes[gathers].wins & bytes;
+}
+
 /* Depends only on what all ranks share. */
-static bool coll_wins(const mlx5_team_t *team, const tutti_call_t *call)
+static bool coll_wins(mlx5_team_t *team, const tutti_call_t *call)
 {
     const size_t packet = team->wire->payload_bytes;
     if (call->type == UCC_COLL_TYPE_BCAST)
-        return true;
+        return team->bcast && (team->force || size_wins(team, call));
     if (is_allgather(call))
-        return team->force || call->size <= CRUMBS_MAX_RANKS || call->bytes / call->size >= packet;
+        return team->allgather && (team->force || ((call->size <= CRUMBS_MAX_RANKS ||
+                                                    call->bytes / call->size >= packet) &&
+                                                   size_wins(team, call)));
     /* Our tree is not the team's grouping, and has no room for wider partial results. */
     if (call->reduction.run && tutti_reduction_is_grouped(&call->reduction) &&
         (!team->force || tutti_reduction_widening(&call->reduction) > 1))

@@ -10,7 +10,9 @@
 #define FIELD(kind, name) TUTTI_SETTING_##kind, offsetof(mlx5_settings_t, name), NULL
 
 static const tutti_setting_t mlx5_settings[] = {
-    {"NET_DEVICES", "all", "RDMA ports to choose from, in order, such as mlx5_0:1,mlx5_1.",
+    {"NET_DEVICES", "all",
+     "RDMA ports to choose from, in order, such as mlx5_0:1,mlx5_1.\n"
+     "all takes the fastest that UCX_NET_DEVICES, or else NCCL_IB_HCA, allows.",
      FIELD(STRING, net_devices)},
     {"UDP_INTERFACE", "", "Multicast by UDP on this network interface, instead of by an RDMA card.",
      FIELD(STRING, udp_interface)},
@@ -20,12 +22,19 @@ static const tutti_setting_t mlx5_settings[] = {
      FIELD(SECONDS, join_timeout)},
     {"FORCE", "n", "Multicast wherever it can run, even among the ranks of one machine.",
      FIELD(BOOL, force)},
+    {"MCAST_ENABLE", "y", "Whether to use multicast at all.", FIELD(BOOL, enable)},
+    {"MCAST_BCAST_ENABLE", "y", "Whether a bcast may use it.", FIELD(BOOL, bcast)},
+    {"MCAST_ALLGATHER_ENABLE", "y", "Whether an allgather may use it.", FIELD(BOOL, allgather)},
+    {"MCAST_NET_DEVICE", "", "If set, it stands for NET_DEVICES.", FIELD(STRING, net_device)},
     {0}};
 
 static ucc_status_t device_open(const mlx5_settings_t *settings, mlx5_device_t **device)
 {
+    const char *ports = *settings->net_device ? settings->net_device : settings->net_devices;
+    if (!settings->enable)
+        return tutti_unusable("UCC_TL_MLX5_MCAST_ENABLE turns it off");
     if (!*settings->udp_interface)
-        return mlx5_card_open(*settings->net_devices ? settings->net_devices : "all", device);
+        return mlx5_card_open(*ports ? ports : "all", device);
     if (settings->udp_port == 0 || settings->udp_port > UINT16_MAX)
         return tutti_unusable("UCC_TL_MLX5_UDP_PORT=%u is not from 1 to 65535", settings->udp_port);
     return mlx5_udp_open(settings->udp_interface, (uint16_t)settings->udp_port, device);

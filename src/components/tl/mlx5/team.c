@@ -25,6 +25,8 @@ static ucc_status_t team_suits(const mlx5_context_t *context, const tutti_tl_tea
 {
     if (context->teams == MAX_TEAMS)
         return tutti_unusable("%u teams of this context have multicast already", MAX_TEAMS);
+    if (context->network == MLX5_DELIVERS_NOTHING)
+        return tutti_unusable("an earlier team has found that the network delivers no multicast");
     if (params->size < MIN_RANKS)
         return tutti_unusable("multicast gains nothing on %u ranks", params->size);
     for (uint32_t rank = 0; rank < params->size && !context->settings->force; rank++)
@@ -80,7 +82,9 @@ static ucc_status_t team_join(mlx5_team_t *team)
                        .window      = (uint32_t)MAX(MIN(window, MLX5_WINDOW_MAX), MLX5_WINDOW_MIN),
                        .gate_faults = mlx5_gate_faults(context->core, context->device),
                        .joined      = true,
-                       .force       = context->settings->force};
+                       .force       = context->settings->force,
+                       .bcast       = context->settings->bcast,
+                       .allgather   = context->settings->allgather};
     return UCC_OK;
 }
 
@@ -93,13 +97,24 @@ static uint32_t first_shut(const mlx5_team_t *team)
     return rank;
 }
 
+/* Only a failure on every member speaks of the network, and not of one machine. */
+static void team_note_silence(const mlx5_team_t *team, uint32_t failures)
+{
+    if (failures == team->params->size && team->context->network == MLX5_UNTRIED)
+        team->context->network = MLX5_DELIVERS_NOTHING;
+}
+
 static ucc_status_t team_agree(mlx5_team_t *team)
 {
-    const uint32_t size = team->params->size;
-    mlx5_wire_t   *wire = team->wire;
+    const uint32_t size    = team->params->size;
+    mlx5_wire_t   *wire    = team->wire;
+    uint32_t       outside = 0;
+    for (uint32_t rank = 0; rank < size; rank++)
+        outside += !team->hellos[rank].joined;
+    team_note_silence(team, outside);
     if (!team->hello.joined)
         return UCC_ERR_NOT_SUPPORTED;
-    team->force = true;
+    team->force = team->bcast = team->allgather = true;
     for (uint32_t rank = 0; rank < size; rank++) {
         const mlx5_hello_t *hello = &team->hellos[rank];
         if (!hello->joined)
@@ -108,6 +123,8 @@ static ucc_status_t team_agree(mlx5_team_t *team)
         wire->window        = MIN(wire->window, hello->window);
         team->members[rank] = hello->address;
         team->force &= hello->force;
+        team->bcast &= hello->bcast;
+        team->allgather &= hello->allgather;
     }
     qsort(team->members, size, sizeof(*team->members), mlx5_address_order);
     wire->members = team->members;
@@ -148,7 +165,11 @@ static bool team_probe(mlx5_team_t *team)
 static ucc_status_t team_count_votes(const mlx5_team_t *team)
 {
     const tutti_tl_team_params_t *params  = team->params;
-    const mlx5_context_t         *context = team->context;
+    mlx5_context_t               *context = team->context;
+    uint32_t                      deaf    = 0;
+    for (uint32_t rank = 0; rank < params->size; rank++)
+        deaf += team->votes[rank] == VOTE_READY;
+    team_note_silence(team, deaf);
     for (uint32_t rank = 0; rank < params->size; rank++) {
         if (!(team->votes[rank] & VOTE_READY))
             return tutti_unusable("rank %u has no memory for multicast", rank);
@@ -156,6 +177,7 @@ static ucc_status_t team_count_votes(const mlx5_team_t *team)
             return tutti_unusable("no multicast probe from rank %u reached rank %u",
                                   (rank + params->size - 1) % params->size, rank);
     }
+    context->network    = MLX5_DELIVERS;
     const uint32_t shut = first_shut(team);
     char           gate[192];
     if (shut == params->size)

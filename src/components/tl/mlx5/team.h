@@ -11,6 +11,8 @@ typedef struct mlx5_settings {
     size_t      window;
     double      join_timeout;
     bool        force;
+    bool        enable, bcast, allgather;
+    const char *net_device; /* UCC's name for one port. */
 } mlx5_settings_t;
 
 typedef struct mlx5_context {
@@ -18,6 +20,8 @@ typedef struct mlx5_context {
     const mlx5_settings_t *settings;
     mlx5_device_t         *device;
     unsigned               teams;
+    /* What its teams have found of the network so far. One that had multicast settles it. */
+    enum { MLX5_UNTRIED, MLX5_DELIVERS, MLX5_DELIVERS_NOTHING } network;
 } mlx5_context_t;
 
 /* What a member tells the others about itself. */
@@ -25,7 +29,7 @@ typedef struct mlx5_hello {
     uint64_t address;
     uint32_t payload_bytes, window;
     uint32_t gate_faults;
-    uint8_t  joined, force, spare[2];
+    uint8_t  joined, force, bcast, allgather;
 } mlx5_hello_t;
 
 typedef struct mlx5_team {
@@ -33,7 +37,11 @@ typedef struct mlx5_team {
     const tutti_tl_team_params_t *params;
     mlx5_wire_t                  *wire;
     mlx5_protocol_t               protocol;
-    bool                          force; /* On all members. */
+    bool                          force, bcast, allgather; /* On all members. */
+    /* For bcast and for allgather, a bit for each power of two of bytes. */
+    struct {
+        uint64_t weighed, wins;
+    } sizes[2];
 
     enum { MLX5_NEW, MLX5_JOINING, MLX5_GREETING, MLX5_PROBING, MLX5_VOTING } stage;
     double       deadline, probe_at, probe_pause;
