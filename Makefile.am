@@ -120,6 +120,7 @@ include src/components/tl/shm/Makefile.inc
 include src/components/tl/ucp/Makefile.inc
 include src/components/tl/cuda/Makefile.inc
 include src/components/tl/mlx5/Makefile.inc
+include src/components/tl/nccl/Makefile.inc
 include src/nccl/Makefile.inc
 include tools/Makefile.inc
 include bench/Makefile.inc

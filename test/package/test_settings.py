@@ -128,7 +128,7 @@ def test_every_variable_of_ucc_is_accepted_in_silence(tree, ucc):
         ({"UCC_TLS": "^ucp,self"}, {"shm"}, ""),
         ({"UCC_TLS": "all,^shm"}, {"self", "ucp"}, ""),
         ({"UCC_TLS": "shm", "UCC_CL_BASIC_TLS": "ucp"}, {"self", "ucp"}, ""),
-        ({"UCC_TLS": "nccl"}, {"self", "shm", "ucp"}, "no transport that is installed"),
+        ({"UCC_TLS": "rccl"}, {"self", "shm", "ucp"}, "no transport that is installed"),
         ({"UCC_TLS": "shm,upc"}, {"self", "shm"}, "'upc' is no transport"),
     ],
 )

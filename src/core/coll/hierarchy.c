@@ -236,6 +236,10 @@ static tutti_cut_t hierarchy_cut(const tutti_request_t *request)
 
 bool tutti_hierarchy_takes(const tutti_request_t *request)
 {
+    const tutti_team_tl_t *first = request->route->n_direct ? request->route->direct[0] : NULL;
+    if (first && first->tl->on_request &&
+        (first->transport->attr.mem_types & UCC_BIT(request->call.src.mem_type)))
+        return false;
     const tutti_cut_t cut        = hierarchy_cut(request);
     const bool        by_machine = cut.rails > 1 && !(request->call.type & TUTTI_VECTOR_TYPES);
     const size_t      parts      = 1 + (by_machine ? request->team->layout->spread.machines : 1);

@@ -62,13 +62,14 @@ static ucc_status_t config_read_cls(tutti_config_t *config)
     return UCC_OK;
 }
 
-/* A '^' turns the rest of the list into exceptions. Teams of one work unless their TL is one. */
+/* A '^' turns the rest of the list into exceptions. Teams of one work unless their TL is one. A
+ * TL that runs on request cannot make a team alone, so naming it rules out no other. */
 static ucc_status_t config_read_tls(tutti_config_t *config)
 {
     char        list[CONFIG_LIST_BYTES];
     const char *origin;
     size_t      count;
-    uint64_t    wanted = 0, banned = 0;
+    uint64_t    wanted = 0, banned = 0, requested = 0;
     bool        banning = false, narrowed = false;
 
     const tutti_component_t *components = tutti_components(&count);
@@ -85,18 +86,22 @@ static ucc_status_t config_read_tls(tutti_config_t *config)
         uint64_t                *chosen = banning ? &banned : &wanted;
         if (tutti_text_same(name, "all"))
             *chosen = UINT64_MAX;
+        else if (tl && tl->tl.on_request && !banning)
+            requested |= UCC_BIT(config_index(tl));
         else if (tl)
             *chosen |= UCC_BIT(config_index(tl));
         else if (*name && !tutti_spelling_knows(TUTTI_KIND_TL, name))
             tutti_warn_once("%s: '%.80s' is no transport; ucc_info lists them", origin, name);
     }
-    if (narrowed && !wanted)
+    if (narrowed && !wanted && !requested)
         tutti_warn_once("%s names no transport that is installed, so all may run", origin);
 
-    for (size_t i = 0; i < count && components[i].kind == TUTTI_KIND_TL; i++)
+    for (size_t i = 0; i < count && components[i].kind == TUTTI_KIND_TL; i++) {
+        config->parts[i].requested = requested & UCC_BIT(i);
         config->parts[i].allowed =
-            !(banned & UCC_BIT(i)) &&
-            (!wanted || (wanted & UCC_BIT(i)) || components[i].tl.reach == TUTTI_REACH_SELF);
+            !(banned & UCC_BIT(i)) && (!wanted || ((wanted | requested) & UCC_BIT(i)) ||
+                                       components[i].tl.reach == TUTTI_REACH_SELF);
+    }
     return UCC_OK;
 }
 
@@ -106,12 +111,17 @@ static ucc_status_t config_read_part(tutti_config_t *config, const tutti_compone
 
     if (!(part->settings = calloc(1, owner->head.settings_bytes + 1)))
         return config_no_memory();
-    const ucc_status_t status =
+    ucc_status_t status =
         tutti_settings_fill(&config->variables, owner, owner->head.settings, part->settings);
     const tutti_variable_t *tune = tutti_setting_variable(&config->variables, owner, "TUNE");
     if (status != UCC_OK || owner->kind != TUTTI_KIND_TL || !tune)
         return status;
-    return tutti_tune_parse(tune->origin, tune->value, owner->tl.send != NULL, &part->tune);
+    status = tutti_tune_parse(tune->origin, tune->value, owner->tl.send != NULL, &part->tune);
+    if (status == UCC_OK && tune != tutti_setting_variable(&config->variables, NULL, "TUNE")) {
+        for (size_t i = 0; i < part->tune.count; i++)
+            part->requested |= part->tune.rules[i].has_score && part->tune.rules[i].score;
+    }
+    return status;
 }
 
 static bool config_covers(const tutti_config_t *config, const tutti_component_t *component)
@@ -422,7 +432,8 @@ const tutti_core_settings_t *tutti_config_core(const struct ucc_context_config *
 
 bool tutti_config_allows(const struct ucc_context_config *config, const tutti_component_t *tl)
 {
-    return config->config.parts[config_index(tl)].allowed;
+    const tutti_config_part_t *part = &config->config.parts[config_index(tl)];
+    return part->allowed && (part->requested || !tl->tl.on_request);
 }
 
 const void *tutti_config_settings(const struct ucc_context_config *config,

@@ -28,6 +28,7 @@ typedef struct tutti_config_part {
     void        *settings;
     tutti_tune_t tune;
     bool         allowed;
+    bool         requested; /* See a TL's `on_request`. */
 } tutti_config_part_t;
 
 /* Variables, and all that is parsed from them. */
@@ -59,7 +60,7 @@ ucc_status_t tutti_config_clone(const struct ucc_context_config *config,
 
 const tutti_core_settings_t *tutti_config_core(const struct ucc_context_config *config);
 
-/* Whether UCC_TLS lets the TL run. */
+/* Whether the settings let the TL run. */
 bool tutti_config_allows(const struct ucc_context_config *config, const tutti_component_t *tl);
 
 /* The TL's filled settings struct. */

@@ -198,8 +198,8 @@ static ucc_status_t tune_refuse_algorithm(const tune_token_t *token, ucc_coll_ty
 static ucc_status_t tune_expand(tutti_tune_t *tune, const tune_token_t *token, bool runs_plans)
 {
     /* What UCC's TLs with direct paths call their algorithms. */
-    static const char *const direct[] = {"auto", "ring", "linear", "nvls", "0",
-                                         "1",    "2",    "3",      NULL};
+    static const char *const direct[] = {"auto", "ring", "linear", "nvls", "p2p", "bcopy",
+                                         "0",    "1",    "2",      "3",    NULL};
     const bool               named =
         token->algorithm && (runs_plans || tutti_text_find(token->algorithm, direct) < 0);
     const size_t before = tune->count;

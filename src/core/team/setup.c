@@ -89,8 +89,11 @@ static ucc_status_t setup_tune_differs(const tutti_transport_t *transport, uint3
                       name, rank);
 }
 
-static bool setup_reaches(ucc_team_h team, tutti_reach_t reach)
+static bool setup_reaches(ucc_team_h team, const tutti_tl_t *tl)
 {
+    const tutti_reach_t reach = tl->reach;
+    if (tl->on_request && team->inner)
+        return false;
     if (team->size == 1)
         return reach == TUTTI_REACH_SELF;
     return reach == TUTTI_REACH_ANY || (reach == TUTTI_REACH_MACHINE && team->one_machine);
@@ -124,8 +127,8 @@ static ucc_status_t setup_compare(ucc_team_h team)
                 return setup_tune_differs(transport, rank);
         }
         team->messages |= (uint32_t)(transport->tl->send != NULL) << i;
-        team->direct |=
-            (uint32_t)(transport->tl->coll_post && setup_reaches(team, transport->tl->reach)) << i;
+        team->direct |= (uint32_t)(transport->tl->coll_post && setup_reaches(team, transport->tl))
+                        << i;
     }
     team->service = tutti_context_service(context, team->messages, team->one_machine);
     if (!team->service && team->size > 1)

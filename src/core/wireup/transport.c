@@ -82,7 +82,9 @@ static size_t transports_list(ucc_context_h context)
         if (tutti_config_allows(context->config, component))
             shared += roundup(component->tl.context_shared_bytes, TRANSPORT_PAGE);
         else
-            transport_turn_off(transport, "UCC_TLS leaves it out");
+            transport_turn_off(transport, component->tl.on_request
+                                              ? "it runs only where UCC_TLS or its TUNE asks for it"
+                                              : "UCC_TLS leaves it out");
     }
     return shared;
 }

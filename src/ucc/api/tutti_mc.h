@@ -256,6 +256,10 @@ typedef struct tutti_mc {
      * libraries' calls. If that succeeds, `leave` follows with what it has saved. */
     bool (*enter)(const void *address, unsigned *saved);
     void (*leave)(unsigned saved);
+
+    /* Between those two: a stream that waits for none of the caller's. */
+    ucc_status_t (*stream_open)(void **stream, void **owner);
+    void (*stream_close)(void *stream, void *owner);
 } tutti_mc_t;
 
 /* The usable component that serves `type`, or NULL. */

@@ -388,6 +388,11 @@ typedef struct tutti_tl {
 
     /* Fills in `network`, which is zeroed. `peer` is NULL, or a remote one that has a `state`. */
     void (*network)(void *context, const tutti_peer_t *peer, tutti_tl_network_t *network);
+
+    /* It runs only where UCC_TLS names it, or a TUNE of its own gives it a score. It then gets
+     * whole calls on its kinds of memory ahead of the hierarchy, and none of the hierarchy's parts.
+     */
+    bool on_request;
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

@@ -81,6 +81,18 @@ static void cuda_leave(unsigned saved)
     cuda_context_leave((CUstreamCaptureMode)saved);
 }
 
+static ucc_status_t cuda_stream_open(void **stream, void **owner)
+{
+    const ucc_status_t status = cuda_context_find(NULL, -1, (cuda_context_t **)owner);
+    return status == UCC_OK ? cuda_context_stream((CUstream *)stream) : status;
+}
+
+static void cuda_stream_close(void *stream, void *owner)
+{
+    if (cuda_context_alive(owner))
+        cuda_driver.cuStreamDestroy(stream);
+}
+
 static unsigned cuda_card_access(void)
 {
     const int devices = cuda_devices();
@@ -140,22 +152,24 @@ static const tutti_gpu_ops_t cuda_gpu_ops = {
 };
 
 TUTTI_EXPORT const tutti_mc_t tutti_plugin = {
-    .head        = {.size           = sizeof(tutti_mc_t),
-                    .version        = TUTTI_PLUGIN_VERSION,
-                    .name           = "cuda",
-                    .settings       = cuda_settings,
-                    .settings_bytes = sizeof(cuda_settings_t)},
-    .mem_types   = 1U << UCC_MEMORY_TYPE_CUDA | 1U << UCC_MEMORY_TYPE_CUDA_MANAGED,
-    .open        = cuda_open,
-    .describe    = cuda_describe,
-    .query       = cuda_query,
-    .alloc       = cuda_alloc,
-    .free        = cuda_free,
-    .copy        = cuda_copy,
-    .gpu         = &cuda_gpu_ops,
-    .card_access = cuda_card_access,
-    .card_alloc  = cuda_card_alloc,
-    .dormant     = cuda_dormant,
-    .enter       = cuda_enter,
-    .leave       = cuda_leave,
+    .head         = {.size           = sizeof(tutti_mc_t),
+                     .version        = TUTTI_PLUGIN_VERSION,
+                     .name           = "cuda",
+                     .settings       = cuda_settings,
+                     .settings_bytes = sizeof(cuda_settings_t)},
+    .mem_types    = 1U << UCC_MEMORY_TYPE_CUDA | 1U << UCC_MEMORY_TYPE_CUDA_MANAGED,
+    .open         = cuda_open,
+    .describe     = cuda_describe,
+    .query        = cuda_query,
+    .alloc        = cuda_alloc,
+    .free         = cuda_free,
+    .copy         = cuda_copy,
+    .gpu          = &cuda_gpu_ops,
+    .card_access  = cuda_card_access,
+    .card_alloc   = cuda_card_alloc,
+    .dormant      = cuda_dormant,
+    .enter        = cuda_enter,
+    .leave        = cuda_leave,
+    .stream_open  = cuda_stream_open,
+    .stream_close = cuda_stream_close,
 };
