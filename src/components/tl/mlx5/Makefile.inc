@@ -45,9 +45,10 @@ gtest_sources += test/gtest/multicast/jobs.h test/gtest/multicast/wire_test.cc \
 	src/components/tl/mlx5/port.c src/components/tl/mlx5/udp.c
 
 if HAVE_CUDA
-gtest_sources  += test/gtest/multicast/gate_test.cc
+gtest_sources  += test/gtest/multicast/gate_test.cc test/gtest/cluster/cluster_test.cc
 check_PROGRAMS += test/gtest/multicast/gpudirect.so
-test_gtest_multicast_gpudirect_so_SOURCES = test/gtest/multicast/gpudirect.c
+test_gtest_multicast_gpudirect_so_SOURCES = test/gtest/multicast/gpudirect.c \
+	test/gtest/multicast/gpudirect.h
 test_gtest_multicast_gpudirect_so_LDADD   = $(VERBS_LIBS) -ldl
 test_gtest_multicast_gpudirect_so_LDFLAGS = $(LINK_FLAGS) -shared
 EXTRA_test_gtest_gtest_DEPENDENCIES += test/gtest/multicast/gpudirect.so
