@@ -1,6 +1,7 @@
 """All 16 collectives through mpirun, on machines that are network namespaces."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -42,3 +43,11 @@ def test_fanin_and_fanout_which_mpi_lacks(layout):
         for rank in range(4):
             assert text.count(f"rank {rank} of 4: {collective}") >= 4
         assert (", hierarchy: Success" in text) == LAYOUTS[layout]  # Its barriers' way.
+
+
+def test_the_check_of_a_site_reports_each_collective():
+    check = [ROOT / "scripts/check-cluster", "--host-only"]
+    mpirun = [OMPI / "bin/mpirun", *NETWORK, "-x", f"LD_PRELOAD={LIBRARY}"]
+    text = on_rig("2x1", "env", "MIB=1", f"PATH={BUILD}/bin:{os.environ['PATH']}", *check, *mpirun)
+    assert "machines: TCP, 1 x 10 Gbit/s" in text and "ok: 2 ranks" in text
+    assert len(re.findall(r"host +[\d.]+ +[\d.]+  tl/ucp\n", text)) == 5
