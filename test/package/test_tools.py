@@ -104,6 +104,7 @@ def test_explain_names_what_a_real_call_runs(tree):
         ("--explain bcast --size 2T", "up to 1 TiB"),
         ("--explain bcast --ranks 4 --nodes 5", "4 ranks cannot fill 5 machines"),
         ("--ranks 4", "go with --explain"),
+        ("--explain bcast --gbits fast", "'fast' is not a whole number"),
         ("allreduce", "is no option"),
         ("-x", "Usage"),
     ],
