@@ -19,6 +19,7 @@
 void *cuda_double_shadow(const void *address);
 
 #define MOST_MESSAGES 65536
+#define MOST_OFFERS   4096
 #define PORTS         8
 
 static struct {
@@ -133,12 +134,51 @@ STANDS_IN ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void 
     return IN("libucp.so.0", ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, &own);
 }
 
+/* Over RC, an offer lies at an odd address. Over TCP it may lie at any, so we hand out our own. */
+static _Alignas(2) char tokens[2 * MOST_OFFERS];
+static void                  *offers[MOST_OFFERS];
+static ucp_am_recv_callback_t handler;
+
+static ucs_status_t arrived(void *arg, const void *header, size_t header_bytes, void *data,
+                            size_t bytes, const ucp_am_recv_param_t *param)
+{
+    static size_t count;
+    if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
+        offers[count % MOST_OFFERS] = data;
+        data                        = &tokens[2 * (count++ % MOST_OFFERS) + 1];
+    }
+    return handler(arg, header, header_bytes, data, bytes, param);
+}
+
+static void *offer_of(void *data)
+{
+    const size_t at = (uintptr_t)data - (uintptr_t)tokens;
+    return at < sizeof(tokens) ? offers[at / 2] : data;
+}
+
+STANDS_IN ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h                  worker,
+                                                      const ucp_am_handler_param_t *param)
+{
+    ucp_am_handler_param_t own = *param;
+    if (lets("ports") && own.id == 0) {
+        handler = own.cb;
+        own.cb  = arrived;
+    }
+    return IN("libucp.so.0", ucp_worker_set_am_recv_handler)(worker, &own);
+}
+
+STANDS_IN void ucp_am_data_release(ucp_worker_h worker, void *data)
+{
+    IN("libucp.so.0", ucp_am_data_release)(worker, offer_of(data));
+}
+
 STANDS_IN ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,
                                                 size_t count, const ucp_request_param_t *param)
 {
     ucp_request_param_t own = *param;
     buffer                  = in_host(buffer, count, &own);
-    return IN("libucp.so.0", ucp_am_recv_data_nbx)(worker, data_desc, buffer, count, &own);
+    return IN("libucp.so.0", ucp_am_recv_data_nbx)(worker, offer_of(data_desc), buffer, count,
+                                                   &own);
 }
 
 /* The double's dma-buf is a memfd. The card gets its pages under their device addresses. */

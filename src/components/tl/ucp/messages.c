@@ -15,8 +15,8 @@
 
 /* A longer message that UCX has put together stays in UCX's memory until its receive is posted. */
 #define UCP_HELD_BYTES 8192
-/* Marks the offer of such a message. */
-#define UCP_OFFER_HELD 1
+/* Marks the offer of such a message. No low bit would do: a card leaves data at odd addresses. */
+#define UCP_OFFER_HELD UCC_BIT(59)
 /* An offer has its worker's number from this bit on, where an address has zeroes. */
 #define UCP_OFFER_WORKER 60
 
@@ -202,7 +202,7 @@ void ucp_send(void *context, tutti_message_t *message)
 
 static void *ucp_offered(uintptr_t offer)
 {
-    offer &= (UCC_BIT(UCP_OFFER_WORKER) - 1) & ~(uintptr_t)UCP_OFFER_HELD;
+    offer &= UCP_OFFER_HELD - 1;
     return (void *)offer; // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -259,8 +259,7 @@ static ucs_status_t ucp_arrived(void *network, const void *header, size_t header
     memcpy(&arrival.header, header, sizeof(arrival.header));
     if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
         arrival.offer = (uintptr_t)data;
-    else if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA) && bytes > UCP_HELD_BYTES &&
-             !((uintptr_t)data & UCP_OFFER_HELD))
+    else if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA) && bytes > UCP_HELD_BYTES)
         arrival.offer = (uintptr_t)data | UCP_OFFER_HELD;
     if (arrival.offer)
         arrival.offer |= (uintptr_t)((ucp_network_t *)network - state->networks)
