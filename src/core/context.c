@@ -13,6 +13,7 @@
 #include "core/team/team.h"
 #include "core/wireup/descriptors.h"
 #include "core/wireup/oob.h"
+#include "utils/launcher.h"
 #include "utils/log.h"
 
 #include <search.h>
@@ -201,6 +202,7 @@ ucc_status_t ucc_context_create(ucc_lib_h lib, const ucc_context_params_t *param
     contexts_acquire();
     LIST_INSERT_HEAD(&contexts, context, entry);
     contexts_release();
+    tutti_launcher_note();
     *result = context;
     return UCC_OK;
 }

@@ -5,6 +5,7 @@ libucc_sources += \
 	src/utils/gpu_calls.h \
 	src/utils/grouping.h \
 	src/utils/hash.h \
+	src/utils/launcher.h \
 	src/utils/loader.h \
 	src/utils/macros.h \
 	src/utils/log.c \

@@ -466,7 +466,7 @@ static TUTTI_INLINE ucc_status_t args_read(tutti_request_t *request,
     args_reader_t reader = {.request  = request,
                             .call     = call,
                             .flags    = args->mask & UCC_COLL_ARGS_FIELD_FLAGS ? args->flags : 0,
-                            .open_mpi = !fast && tutti_under_open_mpi(request->team->context),
+                            .open_mpi = !fast && tutti_under_mpi(request->team->context),
                             .fast     = fast};
 
     if (fast && ((args->mask & ~ARGS_KNOWN_FIELDS) |

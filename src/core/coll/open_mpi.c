@@ -56,6 +56,12 @@ bool tutti_open_mpi_is_shmem(ucc_context_h context)
            strcmp(context->lib->variables.prefix, "OSHMEM_UCC_") == 0;
 }
 
+bool tutti_under_mpi(ucc_context_h context)
+{
+    return tutti_under_open_mpi(context) ||
+           memcmp(context->lib->variables.prefix, "MPI_UCC_", sizeof("MPI_UCC_")) == 0;
+}
+
 uint64_t tutti_open_mpi_root(ucc_team_h team, uint64_t pe)
 {
     for (uint32_t rank = 0; rank < team->size && pe < team->context->n_endpoints; rank++)

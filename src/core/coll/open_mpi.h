@@ -23,6 +23,9 @@ bool tutti_open_mpi_is_hollow(ucc_team_h team);
 bool     tutti_open_mpi_is_shmem(ucc_context_h context);
 uint64_t tutti_open_mpi_root(ucc_team_h team, uint64_t pe);
 
+/* Whether the client is Open MPI or our own layer on MPI, whose calls are adapted. */
+bool tutti_under_mpi(ucc_context_h context);
+
 /* MPI forbids a receive count above the send count, and buffers that overlap, but Open MPI's own
  * collectives and UCC's mostly let them pass. This turns such a call into a strict one. */
 ucc_status_t tutti_open_mpi_adapt(struct tutti_request *request);

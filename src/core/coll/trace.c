@@ -1,9 +1,12 @@
 /* UCC_COLL_TRACE, UCC_TRACE_FILE and UCC_SUMMARY. The timeline is in the Trace Event format, as an
  * array that may lack its end, so the file of a rank that was killed still opens. */
 #include "core/coll/trace.h"
+#include "core/coll/open_mpi.h"
 #include "core/coll/request.h"
 
+#include "utils/launcher.h"
 #include "utils/log.h"
+#include "utils/names.h"
 
 #include <jansson.h>
 #include <limits.h>
@@ -14,7 +17,15 @@ typedef struct tutti_trace {
     FILE    *file;
     double   epoch; /* Turns our clock into the wall's, which ranks on other machines share. */
     uint64_t events, failed;
+    uint64_t calls[TUTTI_COLL_TYPE_COUNT];
+    double   seconds[TUTTI_COLL_TYPE_COUNT];
 } tutti_trace_t;
+
+/* For `tutti --summary`. The layer on MPI prints its own, which has the MPI's calls too. */
+static bool trace_wants_table(ucc_context_h context)
+{
+    return tutti_launcher_wants_summary() && tutti_launcher_speaks() && !tutti_under_mpi(context);
+}
 
 ucc_status_t tutti_trace_open(ucc_context_h context)
 {
@@ -22,7 +33,8 @@ ucc_status_t tutti_trace_open(ucc_context_h context)
     struct timespec              wall;
     char                         path[PATH_MAX];
 
-    if (!settings->coll_trace && !settings->summary && !*settings->trace_file)
+    if (!settings->coll_trace && !settings->summary && !*settings->trace_file &&
+        !trace_wants_table(context))
         return UCC_OK;
     tutti_trace_t *trace = context->trace = calloc(1, sizeof(*trace));
     if (!trace)
@@ -52,6 +64,21 @@ static void trace_summary(ucc_context_h context)
                 context->refused);
 }
 
+static void trace_table(ucc_context_h context)
+{
+    const tutti_trace_t *trace  = context->trace;
+    uint64_t             served = 0;
+    for (unsigned i = 0; i < TUTTI_COLL_TYPE_COUNT; i++)
+        served += trace->calls[i];
+    fprintf(stderr, "tutti: served %lu of the %lu collective calls of process %d\n", served,
+            served + trace->failed + context->refused, context->address->pid);
+    for (unsigned i = 0; i < TUTTI_COLL_TYPE_COUNT; i++) {
+        if (trace->calls[i])
+            fprintf(stderr, "tutti:   %-20s %12lu calls %12.6f s\n", tutti_coll_names[i],
+                    trace->calls[i], trace->seconds[i]);
+    }
+}
+
 void tutti_trace_close(ucc_context_h context)
 {
     tutti_trace_t *trace = context->trace;
@@ -59,6 +86,8 @@ void tutti_trace_close(ucc_context_h context)
         return;
     if (context->settings->summary)
         trace_summary(context);
+    if (trace_wants_table(context))
+        trace_table(context);
     if (trace->file &&
         (fputs(trace->events ? "\n]\n" : "[]\n", trace->file) < 0) | fclose(trace->file))
         tutti_fail(UCC_ERR_IO_ERROR, "UCC_TRACE_FILE: cannot write the timeline: %m");
@@ -161,6 +190,11 @@ void tutti_trace_call(const tutti_request_t *request, ucc_status_t status)
         if (!request->whole->carrier || !team->one_machine)
             request->whole->carrier = transport;
         return;
+    }
+    if (status == UCC_OK) {
+        const int coll = __builtin_ctz(request->call.type);
+        context->trace->calls[coll]++;
+        context->trace->seconds[coll] += tutti_now() - request->started_at;
     }
     if (request->carrier) {
         transport = request->carrier;
