@@ -122,6 +122,7 @@ include src/components/tl/cuda/Makefile.inc
 include src/components/tl/mlx5/Makefile.inc
 include src/components/tl/nccl/Makefile.inc
 include src/nccl/Makefile.inc
+include src/mpi/Makefile.inc
 include tools/Makefile.inc
 include bench/Makefile.inc
 include test/gtest/Makefile.inc

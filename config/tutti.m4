@@ -57,5 +57,6 @@ tutti_path() (
 AC_SUBST([BIN_TO_LIB], [$(tutti_path "$bindir" "$libdir")])
 AC_SUBST([LIB_TO_INCLUDE], [$(tutti_path "$libdir" "$includedir")])
 AC_SUBST([LIB_TO_PREFIX], [$(tutti_path "$libdir" '$prefix')])
+AC_DEFINE_UNQUOTED([TUTTI_BIN_TO_LIB], ["$BIN_TO_LIB"])
 AC_DEFINE_UNQUOTED([TUTTI_LIB_TO_DATA], ["$(tutti_path "$libdir" "$datadir")"])
 ])

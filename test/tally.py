@@ -60,6 +60,7 @@ EXCUSES: dict[str, Callable[[], bool]] = {
     "only the driver's double can|the real one is in use": has_gpu,
     "without CUDA|no mc/cuda|double is not built": lambda: not has_cuda_toolkit(),
     "without libtutti_nccl|NCCL's header": lambda: not has_nccl_header(),
+    "Debian's .* is missing": lambda: not shutil.which("apt-get"),
     "(Open MPI|UCC|ucc=[0-9.]+) is not installed": lambda: not any(
         map(shutil.which, ("micromamba", "mamba", "conda"))
     ),

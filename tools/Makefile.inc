@@ -1,11 +1,13 @@
 include tools/info/Makefile.inc
+include tools/launcher/Makefile.inc
 include tools/perftest/Makefile.inc
 include tools/trace/Makefile.inc
 
 if HAVE_MAN
-man1_MANS   = man/ucc_info.1 man/ucc_perftest.1 man/ucc_trace.1
+man1_MANS   = man/tutti.1 man/ucc_info.1 man/ucc_perftest.1 man/ucc_trace.1
 CLEANFILES += $(man1_MANS)
 
+man/tutti.1: bin/tutti
 man/ucc_info.1: bin/ucc_info
 man/ucc_perftest.1: bin/ucc_perftest
 man/ucc_trace.1: tools/trace/ucc_trace
