@@ -26,14 +26,16 @@ apt_install() {
 
 install_build_packages() {
     apt_install gcc libc6-dev make autoconf automake pkgconf help2man libinih-dev libjansson-dev \
-        libucx-dev libhwloc-dev libpmix-dev libibverbs-dev librdmacm-dev libsodium-dev
+        libucx-dev libhwloc-dev libpmix-dev libibverbs-dev librdmacm-dev libsodium-dev \
+        libopenmpi-dev libmpich-dev
 }
 
 # Python's tools go in $cache/python.
 install_test_packages() {
     local list=$root/test/requirements.txt
     install_build_packages
-    apt_install g++ libgtest-dev cmake iproute2 nftables ethtool python3-venv python3-matplotlib
+    apt_install g++ gfortran libgtest-dev cmake iproute2 nftables ethtool python3-venv \
+        python3-matplotlib
     cmp -s "$list" "$cache/python/requirements.txt" && return
     python3 -m venv "$cache/python"
     "$cache/python/bin/pip" -q --disable-pip-version-check install -r "$list"
@@ -101,8 +103,7 @@ install_backend() {
         -z $(find "$1/lib" "$root"/{setup.py,python/src,python/tutti_torch} -type f -newer "$home/for") ]] &&
         return
     rm -rf "$home"
-    PATH=$(dirname "$torch_python"):$PATH TUTTI_BUILD=$1 \
-        "${pip[@]}" wheel --no-build-isolation --no-deps -w "$home" "$root" || return
+    TUTTI_BUILD=$1 "${pip[@]}" wheel --no-build-isolation --no-deps -w "$home" "$root" || return
     PIP_ROOT_USER_ACTION=ignore "${pip[@]}" install --no-deps --target "$home" "$home"/*.whl || return
     echo "$torch_python" >"$home/for"
 }

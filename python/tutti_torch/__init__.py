@@ -10,6 +10,20 @@ from types import ModuleType
 from typing import Any
 
 
+def start() -> None:
+    """`import torch` ends by calling this."""
+    import torch.distributed
+
+    if not torch.distributed.is_available():
+        return
+    launched = "TUTTI_LAUNCHER" in os.environ
+    # Newer PyTorch calls `register` itself, once the name is asked for.
+    if launched or not hasattr(torch.distributed.Backend, "_ensure_backend_registered"):
+        register()
+    if launched:
+        importlib.import_module("._redirect", __name__).install()
+
+
 def register() -> None:
     """Makes the name known. Nothing is loaded until a group is made."""
     import torch.distributed
@@ -35,12 +49,19 @@ def check(group: Any = None) -> None:
 def _load() -> ModuleType:
     import torch
 
-    built_for = Path(__file__).with_name("torch_version").read_text()
+    record = Path(__file__).with_name("torch_version")
+    if not record.exists():
+        raise ImportError(
+            "tutti-torch was built before PyTorch was installed, so it has no backend: build it "
+            "again, with pip's --force-reinstall, --no-deps and --no-cache-dir"
+        )
+    built_for = record.read_text()
     running = torch.__version__.partition("+")[0]
     if running != built_for:
         raise ImportError(
             f"tutti-torch was built for torch {built_for}, whose C++ ABI is not that of torch "
-            f"{running}: build it again, with pip's --no-build-isolation and --no-cache-dir"
+            f"{running}: build it again, with pip's --force-reinstall, --no-deps and "
+            "--no-cache-dir"
         )
     backend = importlib.import_module("._backend", __name__)
     atexit.register(_finish, backend)

@@ -59,7 +59,8 @@ def test_it_binds_to_no_other_libucc_and_exits_cleanly_with_a_group_open(tmp_pat
     assert spec and spec.origin
     for binary in Path(spec.origin).parent.rglob("*.so"):
         names = run(f"nm -D {binary}; readelf -d {binary}", tmp_path).stdout
-        assert not re.findall(r" ucc_\w+| tutti_(?!torch_|plugin$)\w+|libucc", names, re.MULTILINE)
+        public = r" ucc_\w+| tutti_(?!torch_|plugin$|mpi_attach$)\w+|libucc"
+        assert not re.findall(public, names, re.MULTILINE)
 
 
 TWO_RANKS = """
