@@ -32,6 +32,7 @@ class Contender:
     role: str = "peer"
     library: str = ""  # "tutti", "before" or "ucc" if that library must serve every call
     style: str = ""  # overrides the series' way to make a call
+    launched: bool = False  # an MPI's timer runs under `tutti`
     loss: int = 0  # percent of UDP packets that the rig drops
     env: dict[str, str] = field(default_factory=dict)
 
@@ -51,6 +52,8 @@ OMPI_UCX = Contender("ompi").with_env(
 )
 TUTTI_MCAST = TUTTI.with_env(UCC_TL_MLX5_UDP_INTERFACE="eth0")
 OMPI_ON_UCC = OMPI.with_env(OMPI_MCA_coll_ucc_enable="1", OMPI_MCA_coll_ucc_priority="100")
+MPICH = Contender("mpich")
+IMPI = Contender("impi", env={"I_MPI_FABRICS": "shm"})
 GLOO = Contender("torch", env={"BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo"})
 TUTTI_STREAMS = Contender("streams", "us", env={"NCCL_SOCKET_IFNAME": "lo"})
 NCCL_STREAMS = replace(TUTTI_STREAMS, role="peer").with_env(
@@ -74,8 +77,12 @@ CONTENDERS = {
     ),
     "ompi": OMPI,
     "ompi-ucx": OMPI_UCX,
-    "mpich": Contender("mpich"),
-    "impi": Contender("impi", env={"I_MPI_FABRICS": "shm"}),
+    "mpich": MPICH,
+    "impi": IMPI,
+    **{
+        f"tutti-{mpi.timer}": replace(mpi, role="us", library="tutti", launched=True)
+        for mpi in (OMPI, MPICH, IMPI)
+    },
     "ompi+tutti": replace(OMPI_ON_UCC, role="us", library="tutti"),
     "ompi+ucc": replace(OMPI_ON_UCC, library="ucc"),
     "tutti-unknown": replace(TUTTI, style="unknown"),
@@ -165,7 +172,9 @@ def command(contender: Contender, stage: Stage, places: Places, gpu: bool, board
     env = environment(contender, stage, places, gpu)
     rank_env = [f"{name}={value}" for name, value in env.items()]
     timer = [str(places.timers / f"timer-{contender.timer}"), board, ranks]
-    if contender.timer == "ompi" and contender.library == "tutti":
+    if contender.launched:
+        timer.insert(0, str(places.tutti / "bin/tutti"))
+    elif contender.timer == "ompi" and contender.library == "tutti":
         rank_env.append(f"LD_PRELOAD={contender.library_file(places)}")
 
     if contender.timer == "mpich":

@@ -136,6 +136,10 @@ MODES = {
         ["ompi+tutti", "ompi+ucc", "ompi", "ompi-ucx"],
         ["allreduce"],
     ),
+    "launcher": Mode(
+        "Each MPI under tutti, against its own collectives",
+        [Series(f"Under {mpi}", [f"tutti-{mpi}", mpi]) for mpi in ["ompi", "mpich", *INTEL_MPI]],
+    ),
     "unknown": simple("Memory type unknown, against stated", ["tutti-unknown", "tutti-host"]),
     "ucp": simple("TL UCP alone, over UCX's shared memory", ["tutti-ucp", "ucc"]),
     "overlap": Mode("Calls of one team that are open at once", OVERLAP_SERIES),

@@ -9,21 +9,23 @@ LOOP  := timer.o board.o buffer.o call.o pattern.o tool.o $(if $(CUDA),gpu.o,gpu
 
 vpath %.c $(TOP)/bench/timer $(TOP)/tools/common
 
-all: waiting timer-floor timer-ucc timer-ompi timer-mpich $(if $(IMPI),timer-impi)
+all: layer waiting timer-floor timer-ucc timer-ompi timer-mpich $(if $(IMPI),timer-impi)
 
 # No rpath: the library path picks the contender. One binary times both Tutti and UCC.
 timer-ucc: $(LOOP) ucc.o session.o
 	$(CC) -o $@ $^ $(OMPI)/lib/libucc.so.1 -Wl,--allow-shlib-undefined -lm
 waiting: $(filter-out timer.o,$(LOOP)) waiting.o session.o
 	$(CC) -o $@ $^ $(OMPI)/lib/libucc.so.1 -Wl,--allow-shlib-undefined -lm
+layer: layer.o tool.o
+	$(CC) -o $@ $^ $(OMPI)/lib/libmpi.so -Wl,--allow-shlib-undefined,--export-dynamic,-rpath,$(OMPI)/lib
 timer-floor: $(LOOP) floor.o
 	$(CC) -o $@ $^ -lm
 timer-ompi: $(LOOP) ompi.o
 	$(CC) -o $@ $^ $(OMPI)/lib/libmpi.so -Wl,--allow-shlib-undefined,--export-dynamic -lm
 timer-mpich: $(LOOP) mpich.o
-	$(CC) -o $@ $^ $(MPICH)/lib/libmpi.so -Wl,--allow-shlib-undefined -lm
+	$(CC) -o $@ $^ $(MPICH)/lib/libmpi.so -Wl,--allow-shlib-undefined,--export-dynamic -lm
 timer-impi: $(LOOP) impi.o
-	$(CC) -o $@ $^ $(IMPI)/lib/libmpi.so.12 -Wl,--allow-shlib-undefined -lm
+	$(CC) -o $@ $^ $(IMPI)/lib/libmpi.so.12 -Wl,--allow-shlib-undefined,--export-dynamic -lm
 
 # It is built against NVIDIA's NCCL, under NCCL=PREFIX.
 timer-streams: streams.c
