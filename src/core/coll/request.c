@@ -152,6 +152,8 @@ void tutti_request_note_enqueued(const tutti_request_t *request)
     ucc_team_h           team   = request->team;
     const tutti_record_t record = {++team->seq, request->signature, team->history, UCC_OK, 0};
     team->context->calls++;
+    if (team->context->trace)
+        tutti_trace_enqueued(request);
     tutti_recorder_write(team->recorder, &record);
     tutti_enqueued_note(team);
     team_beat(team);

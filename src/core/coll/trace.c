@@ -167,6 +167,12 @@ static void trace_event(const tutti_request_t *request, ucc_status_t status, con
     json_decref(event);
 }
 
+void tutti_trace_enqueued(const tutti_request_t *request)
+{
+    request->team->streams->transport->served++;
+    request->team->context->trace->calls[__builtin_ctz(request->call.type)]++;
+}
+
 void tutti_trace_call(const tutti_request_t *request, ucc_status_t status)
 {
     ucc_team_h         team    = request->team;

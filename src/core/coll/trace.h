@@ -12,5 +12,7 @@ void tutti_trace_post(tutti_request_t *request);
 /* After each poll that has not ended the request. */
 void tutti_trace_wait(tutti_request_t *request, bool moved);
 void tutti_trace_call(const tutti_request_t *request, ucc_status_t status);
+/* Counts a call of which the host sees no end. */
+void tutti_trace_enqueued(const tutti_request_t *request);
 
 #endif
