@@ -61,6 +61,8 @@ libucc_sources += \
 	src/core/config/tune.h \
 	src/core/config/variables.c \
 	src/core/config/variables.h \
+	src/core/consensus/consensus.c \
+	src/core/consensus/consensus.h \
 	src/core/context.c \
 	src/core/context.h \
 	src/core/exit.c \
@@ -96,6 +98,13 @@ libucc_sources += \
 	src/core/objects/setup.h \
 	src/core/objects/team.h \
 	src/core/progress.c \
+	src/core/recovery/joiner.c \
+	src/core/recovery/mail.c \
+	src/core/recovery/mail.h \
+	src/core/recovery/member.c \
+	src/core/recovery/recovery.c \
+	src/core/recovery/recovery.h \
+	src/core/recovery/sponsor.c \
 	src/core/report.c \
 	src/core/team/abort.c \
 	src/core/team/create.c \
@@ -132,3 +141,6 @@ libucc_sources += \
 	src/core/wireup/segment.h \
 	src/core/wireup/transport.c \
 	src/core/wireup/transport.h
+
+check_PROGRAMS += test/recovery/simulation
+test_recovery_simulation_SOURCES = test/recovery/simulation.c src/core/consensus/consensus.c

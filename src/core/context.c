@@ -10,6 +10,7 @@
 #include "core/fault/control.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
+#include "core/recovery/recovery.h"
 #include "core/team/team.h"
 #include "core/wireup/descriptors.h"
 #include "core/wireup/oob.h"
@@ -69,6 +70,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
         (status = tutti_transports_open(context)) != UCC_OK ||
         (status = tutti_address_pack(context)) != UCC_OK ||
         (status = tutti_control_open(context)) != UCC_OK ||
+        (status = tutti_recoveries_open(context)) != UCC_OK ||
         (status = tutti_trace_open(context)) != UCC_OK)
         return status;
     if (params->mask & UCC_CONTEXT_PARAM_FIELD_OOB) {
@@ -84,12 +86,13 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
 void tutti_context_close(ucc_context_h context)
 {
     tutti_context_stop_thread(context);
+    tutti_recoveries_end(context);
     tutti_teams_end(context);
     tutti_trace_close(context);
     if (context->segment
             .base) /* The watchdog's probe reads it after it finds our liveness socket closed. */
         TUTTI_RELEASE(((tutti_segment_head_t *)context->segment.base)->said_goodbye, true);
-    tutti_detector_probe(context, 0); /* Nobody waits for a peer that has left already. */
+    tutti_detector_probe(context, 0, 0); /* Nobody waits for a peer that has left already. */
     tutti_messages_close(context);
     tutti_control_goodbye(context);
     tutti_proc_t *proc;
@@ -104,6 +107,7 @@ void tutti_context_close(ucc_context_h context)
     tutti_gpu_staging_free(context);
     tutti_runs_free(context);
     tutti_control_free(context);
+    tutti_recoveries_free(context);
     tutti_messages_free(context);
     tutti_procs_free(context);
     tdestroy(context->setup_counts, free);

@@ -1,5 +1,6 @@
-/* The core's folders call one way: each only those before it in mem, config, wireup, coll, fault,
- * team and the top. These are the only calls in the other direction. scripts/layers checks that. */
+/* The core's folders call one way: each only those before it in consensus, mem, config, wireup,
+ * coll, fault, team, recovery and the top. These are the only calls in the other direction.
+ * scripts/layers checks that. */
 #ifndef TUTTI_CORE_HOOKS_H
 #define TUTTI_CORE_HOOKS_H
 
@@ -49,12 +50,18 @@ void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tut
  * mapped. */
 const struct tutti_failed_setup *tutti_setup_failure(const tutti_proc_t *proc, uint64_t attempt);
 
+/* ---- In recovery/ ---- */
+
+/* A team that has a part there is being destroyed. */
+void tutti_recovery_depart(ucc_team_h team);
+
 /* ---- At the top ---- */
 
 /* Whether the handle came from ucc_init and has not been finalized. */
 bool tutti_lib_is_open(ucc_lib_h lib);
 
-/* Two public functions are called from below too: tutti_team_abort() for a detached or enqueued
- * call that has failed, and ucc_context_progress() while a team or such a call is set up. */
+/* Three public functions are called from below too: tutti_team_abort() for a detached or enqueued
+ * call that has failed, ucc_context_progress() while a team or such a call is set up, and
+ * tutti_context_advance() while a team recovers. */
 
 #endif

@@ -6,6 +6,7 @@
 #include "core/config/quota.h"
 #include "core/context.h"
 #include "core/fault/watchdog.h"
+#include "core/recovery/recovery.h"
 #include "core/team/setup.h"
 #include "core/team/team.h"
 
@@ -74,6 +75,7 @@ static TUTTI_INLINE progress_t progress_once(ucc_context_h context)
         if (TUTTI_UNLIKELY(now.tv_nsec != context->tick)) {
             context->tick = now.tv_nsec;
             tutti_teams_tick(context);
+            tutti_recoveries_tick(context);
         }
     }
     context->idle_polls = waiting && !moved ? context->idle_polls + 1 : 0;

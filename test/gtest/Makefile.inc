@@ -19,6 +19,7 @@ gtest_sources += \
 	test/gtest/api/misuse_test.cc \
 	test/gtest/api/outages_test.cc \
 	test/gtest/api/overlap_test.cc \
+	test/gtest/api/recovery_test.cc \
 	test/gtest/api/requests_test.cc \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \

@@ -38,15 +38,26 @@ typedef struct tutti_gpu_staging {
 
 /* ---- Staging memory ---- */
 
+void tutti_gpu_staging_forget(const tutti_proc_t *proc)
+{
+    gpu_staging_t *staging = proc->context->gpu_staging;
+    gpu_import_t  *import  = staging ? SLIST_FIRST(&staging->imports) : NULL;
+    while (import && import->from != proc)
+        import = SLIST_NEXT(import, entry);
+    if (!import)
+        return;
+    SLIST_REMOVE(&staging->imports, import, gpu_import, entry);
+    staging->mc->gpu->unmap(staging->queue, &import->mapping);
+    free(import);
+}
+
 void tutti_gpu_staging_free(ucc_context_h context)
 {
     gpu_staging_t *staging = context->gpu_staging;
     if (!staging)
         return;
-    for (gpu_import_t *import; (import = SLIST_FIRST(&staging->imports)); free(import)) {
-        SLIST_REMOVE_HEAD(&staging->imports, entry);
-        staging->mc->gpu->unmap(staging->queue, &import->mapping);
-    }
+    while (!SLIST_EMPTY(&staging->imports))
+        tutti_gpu_staging_forget(SLIST_FIRST(&staging->imports)->from);
     if (staging->base && staging->mc->gpu->queue_alive(staging->queue))
         staging->mc->free(UCC_MEMORY_TYPE_CUDA, staging->base);
     if (staging->queue)

@@ -33,6 +33,8 @@ ucc_status_t tutti_gpu_transfer_test(tutti_request_t *request);
 bool tutti_gpu_transfer_has_ended(const tutti_request_t *request);
 void tutti_gpu_transfer_abort(tutti_request_t *request);
 
+/* Unmaps a peer's staging memory. */
+void tutti_gpu_staging_forget(const tutti_proc_t *proc);
 void tutti_gpu_staging_free(ucc_context_h context);
 
 #endif

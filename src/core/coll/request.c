@@ -125,11 +125,13 @@ TUTTI_COLD static void request_note_failure(ucc_team_h team, tutti_sequence_t *s
                                             uint64_t seq)
 {
     *(sequence ? &sequence->history : &team->history) += (uint32_t)tutti_hash(0, seq);
-    if (sequence)
+    if (sequence) {
         tutti_messages_mark_stale(team->context);
-    else
-        team->sweep_at = MAX(team->sweep_at, seq);
-    if (!sequence && tutti_enqueued_verdict(team, seq) == UCC_OK)
+        return;
+    }
+    team->sweep_at     = MAX(team->sweep_at, seq);
+    team->first_failed = team->first_failed ? MIN(team->first_failed, seq) : seq;
+    if (tutti_enqueued_verdict(team, seq) == UCC_OK)
         tutti_enqueued_abort(team, "it has refused or failed a call that a peer had enqueued");
 }
 
@@ -154,6 +156,8 @@ void tutti_request_note_enqueued(const tutti_request_t *request)
     team->context->calls++;
     if (team->context->trace)
         tutti_trace_enqueued(request);
+    if (!team->first_enqueued)
+        team->first_enqueued = team->seq;
     tutti_recorder_write(team->recorder, &record);
     tutti_enqueued_note(team);
     team_beat(team);

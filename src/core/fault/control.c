@@ -92,6 +92,7 @@ static void control_reap(tutti_control_t *control, bool all)
         }
         *link = SLIST_NEXT(letter, entry);
         control->n_unsent--;
+        tutti_proc_of(letter->message.peer)->letters--;
         free(letter);
     }
 }
@@ -120,6 +121,7 @@ static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control
                                             .detour          = to->context->local_death};
     SLIST_INSERT_HEAD(&control->unsent, letter, entry);
     control->n_unsent++;
+    to->letters++;
     tutti_message_send(tutti_context_path(transport, to), to, &letter->message);
 }
 

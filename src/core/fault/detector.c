@@ -13,6 +13,8 @@
 #include <unistd.h>
 
 #define DETECTOR_PROBE_SECONDS 0.1
+/* A death shows first as a call that stands still, so probes then start at this gap. */
+#define DETECTOR_EAGER_SECONDS 2e-3
 /* For a remote peer's last messages, such as its goodbye, to arrive once its connection has ended.
  */
 #define DETECTOR_GRACE_SECONDS 0.5
@@ -272,14 +274,15 @@ static bool detector_sees(tutti_proc_t *proc, bool afresh)
     return true;
 }
 
-void tutti_detector_probe(ucc_context_h context, double now)
+void tutti_detector_probe(ucc_context_h context, double now, double since)
 {
     tutti_keepalive_t *keepalive;
     tutti_proc_t      *proc;
 
-    if (now != 0 && now < context->probe_at)
+    if (now != 0 && now < context->probed_at + MIN(MAX((now - since) / 4, DETECTOR_EAGER_SECONDS),
+                                                   DETECTOR_PROBE_SECONDS))
         return;
-    context->probe_at = now + DETECTOR_PROBE_SECONDS;
+    context->probed_at = now;
     SLIST_FOREACH (keepalive, &context->keepalives.neighbours, entry) {
         if (tutti_keepalive_poll(keepalive, tutti_now()))
             detector_note_end(keepalive->proc);
@@ -337,9 +340,15 @@ void tutti_detector_give_up(ucc_team_h team, tutti_proc_t *proc, double now)
     }
 }
 
+void tutti_detector_await(tutti_proc_t *proc, double now)
+{
+    if (detector_final(proc, now))
+        tutti_detector_lose(proc);
+}
+
 void tutti_detector_suspect(ucc_team_h team)
 {
-    tutti_detector_probe(team->context, 0);
+    tutti_detector_probe(team->context, 0, 0);
     for (uint32_t rank = 0; rank < team->size && team->dead_rank == TUTTI_NO_RANK; rank++) {
         tutti_proc_t *proc = team->members[rank].proc;
         if (proc && proc->fate != TUTTI_PROC_ALIVE && !tutti_proc_leaves(proc))

@@ -14,9 +14,10 @@ ucc_status_t tutti_detector_explain(ucc_team_h team);
 /* Makes a member our neighbour: each side watches the other, and is owed its goodbye. */
 void tutti_detector_watch(ucc_team_h team, uint32_t rank);
 
-/* Looks whether local peers and neighbours are alive, at most every 100 ms. If `now` is 0 it looks
- * at once, but leaves the links alone. */
-void tutti_detector_probe(ucc_context_h context, double now);
+/* Looks whether local peers and neighbours are alive: every 100 ms, and more often in the first
+ * moments of a wait that began at `since`. If `now` is 0 it looks at once, but leaves the links
+ * alone. */
+void tutti_detector_probe(ucc_context_h context, double now, double since);
 
 /* Releases lost peers' messages, and fails the teams that have lost a member. */
 void tutti_detector_settle(ucc_context_h context, double now);
@@ -41,6 +42,9 @@ void tutti_detector_apply(ucc_team_h team);
 
 /* Gives up a member that we wait for, once its connection has ended and nothing more can come. */
 void tutti_detector_give_up(ucc_team_h team, tutti_proc_t *proc, double now);
+
+/* The same for a wait that is no team's. */
+void tutti_detector_await(tutti_proc_t *proc, double now);
 
 /* A transport has failed a message: looks for a lost member behind that. */
 void tutti_detector_suspect(ucc_team_h team);

@@ -135,6 +135,14 @@ static void outage_note_waits(ucc_team_h team, double before)
     }
 }
 
+void tutti_outage_await(tutti_proc_t *proc, double since, double now)
+{
+    if (since < now - OUTAGE_WAIT_SECONDS) {
+        proc->outage.needed_since = since;
+        proc->outage.needed_until = now + OUTAGE_CHECK_SECONDS;
+    }
+}
+
 void tutti_outage_awaits_us(tutti_proc_t *proc, double waited)
 {
     proc->outage.told_at      = tutti_now();
@@ -182,7 +190,8 @@ void tutti_outage_check(ucc_context_h context, double now)
         return;
 
     SLIST_FOREACH (proc, &context->remote, entry)
-        proc->outage.awaited_since = 0;
+        proc->outage.awaited_since =
+            now < proc->outage.needed_until ? proc->outage.needed_since : 0;
     TAILQ_FOREACH (team, &context->busy, busy_entry)
         outage_note_waits(team, now - OUTAGE_WAIT_SECONDS);
     SLIST_FOREACH (proc, &context->remote, entry) {

@@ -8,6 +8,9 @@
 /* Looks at the links to the peers that we wait for, or that wait for us, at most every 250 ms. */
 void tutti_outage_check(ucc_context_h context, double now);
 
+/* We wait for a peer, though no team does. It is said again at every tick. */
+void tutti_outage_await(tutti_proc_t *proc, double since, double now);
+
 /* A peer says that it has waited for us for so many seconds. */
 void tutti_outage_awaits_us(tutti_proc_t *proc, double waited);
 

@@ -41,7 +41,9 @@ static bool watchdog_differs(const tutti_request_t *request, const tutti_record_
 static ucc_status_t watchdog_say_history(const tutti_request_t *request, uint32_t rank)
 {
     ucc_team_h team = request->team;
-    if (tutti_detector_explain(team) != UCC_OK) /* An abort or a death ends calls unevenly. */
+    /* An abort or a death ends calls unevenly, and the peer may have seen it first. */
+    tutti_detector_suspect(team);
+    if (tutti_detector_explain(team) != UCC_OK)
         return UCC_ERR_IO_ERROR;
     tutti_team_error(
         team, UCC_ERR_INVALID_PARAM,
@@ -406,7 +408,8 @@ static bool watchdog_request(tutti_request_t *request, double now, unsigned *ask
     return true;
 }
 
-static bool watchdog_team(ucc_team_h team, double now)
+/* Raises `*since` to the start of the team's latest wait. */
+static bool watchdog_team(ucc_team_h team, double now, double *since)
 {
     bool     stalled = team->status == UCC_INPROGRESS;
     unsigned asking  = 0;
@@ -418,7 +421,10 @@ static bool watchdog_team(ucc_team_h team, double now)
     for (tutti_request_t *request = tutti_request_after(team, NULL), *next; request;
          request                  = next) {
         next = tutti_request_after(team, request);
-        stalled |= watchdog_request(request, now, &asking);
+        if (watchdog_request(request, now, &asking)) {
+            stalled = true;
+            *since  = MAX(*since, request->since);
+        }
         team->watch_at += WATCHDOG_SECONDS_A_CALL;
     }
     return stalled;
@@ -448,11 +454,12 @@ void tutti_watchdog_tick(ucc_context_h context, double now)
 {
     const bool flowing = context->calls != context->calls_at_tick;
     bool       stalled = false;
+    double     since   = 0;
     ucc_team_h team;
 
     context->calls_at_tick = context->calls;
     TAILQ_FOREACH (team, &context->busy, busy_entry)
-        stalled |= watchdog_team(team, now);
+        stalled |= watchdog_team(team, now, &since);
 
     tutti_runs_reap(context);
     tutti_messages_sweep(context);
@@ -465,7 +472,7 @@ void tutti_watchdog_tick(ucc_context_h context, double now)
     tutti_context_poll(context, UINT32_MAX);
     tutti_control_poll(context);
     if (stalled || !TAILQ_EMPTY(&context->retiring) || !SLIST_EMPTY(&context->remote))
-        tutti_detector_probe(context, now);
+        tutti_detector_probe(context, now, since);
     if (context->losses)
         tutti_detector_settle(context, now);
 }

@@ -112,7 +112,7 @@ struct ucc_context {
     /* ---- Written by fault/ ---- */
     struct tutti_control *control;
     uint64_t              calls_at_tick;
-    double                probe_at;
+    double                probed_at;
     double                links_check_at;
     bool                  losses; /* Some peer is lost, and the watchdog has not dealt with it. */
     bool                  local_death; /* A process on our machine has died. */
@@ -127,6 +127,9 @@ struct ucc_context {
     uint64_t             n_failed_setups;
     void                *setup_counts; /* A tree, with 64 bytes for each list of members and id. */
     bool                 withdrawn;    /* It has let its local peers take it for dead. */
+
+    /* ---- Written by recovery/ ---- */
+    struct tutti_recoveries *recoveries;
 };
 
 static inline bool tutti_under_open_mpi(const struct ucc_context *context)

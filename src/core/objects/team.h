@@ -79,7 +79,9 @@ struct ucc_team {
     tutti_recorder_t    own_recorder;
     tutti_detached_t    detached;
     tutti_match_table_t sequences;
-    uint64_t            sweep_at; /* The last failed call, while its messages may lie about. */
+    uint64_t            sweep_at;     /* The last failed call, while its messages may lie about. */
+    uint64_t            first_failed; /* The first, or 0. */
+    uint64_t            first_enqueued; /* The first whose end only a GPU has seen, or 0. */
 
     /* ---- Written by team/ ---- */
     ucc_context_h  context; /* NULL once that has been destroyed. */
@@ -114,6 +116,7 @@ struct ucc_team {
     uint64_t             splits;              /* Calls of ucc_team_create_from_parent on it. */
     bool                 inner;               /* A subteam. The whole team speaks for it. */
     ucc_team_h           parent;              /* Of a subteam, whose lines use its names. */
+    bool                 recovered;           /* It stems from a shrink or a grow. */
     bool                 destroyed;           /* By the caller. */
     bool                 roots_are_endpoints; /* Of the context. See open_mpi.h. */
     ucc_post_ordering_t  ordering;
@@ -133,6 +136,9 @@ struct ucc_team {
     tutti_loss_t   loss;      /* and how. */
     bool           aborted;   /* By this rank. */
     double         watch_at, said_late_at;
+
+    /* ---- Written by recovery/ ---- */
+    struct tutti_team_recovery *recovery; /* NULL until it is needed. */
 };
 
 /* The team in whose shared memory this machine's members keep their recorders, or NULL. */

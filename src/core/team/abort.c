@@ -14,11 +14,7 @@ static void abort_creation(ucc_team_h team, const char *reason)
     const ucc_status_t status = tutti_team_error(
         team, UCC_ERR_IO_ERROR, "rank %u has aborted the making of a team of %u: %.*s",
         tutti_job_rank(team, team->rank), team->size, TUTTI_ABORT_REASON_BYTES - 1, reason);
-    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
-        if (team->subteams[i] && team->subteams[i]->status == UCC_INPROGRESS)
-            tutti_setup_fail(team->subteams[i], status);
-    }
-    tutti_setup_fail(team, status);
+    tutti_setup_abandon(team, status);
 }
 
 /* Returns whether the team's calls have ended within the time. */

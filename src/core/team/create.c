@@ -304,10 +304,80 @@ ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uin
             team->rank = rank;
     }
     team->inner      = true;
+    team->recovered  = parent->recovered;
     team->parent     = parent;
     team->setup->key = tutti_hash(~parent->id, purpose);
     team->setup->ep  = parent->rank; /* So `eps` maps its ranks to the parent's. */
     tutti_team_wake(team);
     *result = team;
     return UCC_OK;
+}
+
+ucc_team_h tutti_team_create_anew(ucc_context_h context, tutti_proc_t *const *procs, uint32_t size,
+                                  uint64_t key)
+{
+    ucc_team_h team = tutti_team_new(context, size);
+    if (!team)
+        return NULL;
+    for (uint32_t rank = 0; rank < size; rank++) {
+        if ((team->members[rank].proc = procs[rank]) == context->self)
+            team->rank = rank;
+    }
+    team->recovered  = true;
+    team->setup->key = key;
+    team->setup->ep  = team->rank;
+    tutti_team_wake(team);
+    return team;
+}
+
+static ucc_status_t members_from_subset(ucc_team_h team, ucc_team_h parent, const uint32_t *ranks)
+{
+    team->rank = TUTTI_NO_RANK;
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        uint32_t first = 0;
+        while (ranks[first] != ranks[rank])
+            first++;
+        if (ranks[rank] >= parent->size || first != rank)
+            return tutti_fail(UCC_ERR_INVALID_PARAM,
+                              "a subset has rank %u twice, or its team of %u lacks it", ranks[rank],
+                              parent->size);
+        team->members[rank].proc = parent->members[ranks[rank]].proc;
+        if (ranks[rank] == parent->rank)
+            team->rank = rank;
+    }
+    return team->rank != TUTTI_NO_RANK
+               ? UCC_OK
+               : tutti_fail(UCC_ERR_INVALID_PARAM, "a subset leaves out the rank that makes it");
+}
+
+ucc_status_t tutti_team_subset_post(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
+                                    uint64_t id, ucc_team_h *result)
+{
+    if (!parent || !parent->context || parent->destroyed || !parent->routes[0])
+        return tutti_team_refuse(parent, __func__);
+    if (!ranks || !result || !size || size > parent->size)
+        return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: it takes no NULL, and 1 to %u ranks",
+                          __func__, parent->size);
+
+    tutti_context_lock(parent->context);
+    ucc_team_h         team = tutti_team_new(parent->context, size);
+    const ucc_status_t status =
+        team ? members_from_subset(team, parent, ranks) : members_no_memory(size);
+    uint64_t key = tutti_hash(parent->id, id);
+    if (team && status == UCC_OK) {
+        team->recovered     = parent->recovered;
+        team->setup->recurs = size > 1;
+        team->setup->key    = key;
+        team->setup->ep     = team->rank;
+        tutti_team_wake(team);
+        *result = team;
+    } else if (team) {
+        tutti_team_retire(team);
+    } else { /* The others must not wait for us. */
+        for (uint32_t rank = 0; rank < size && ranks[rank] < parent->size; rank++)
+            key = tutti_hash(key, parent->members[ranks[rank]].proc->id);
+        tutti_setup_note_failure(parent->context, key);
+    }
+    tutti_context_unlock(parent->context);
+    return status;
 }

@@ -131,6 +131,11 @@ static ucc_status_t setup_compare(ucc_team_h team)
                         << i;
     }
     team->service = tutti_context_service(context, team->messages, team->one_machine);
+    /* UCX never lets go of a local peer that has died, so a job that outlives deaths avoids it. */
+    for (unsigned i = 0; i < context->n_transports && team->recovered && team->one_machine; i++) {
+        if ((team->messages >> i & 1) && context->transports[i].tl->reach == TUTTI_REACH_MACHINE)
+            team->service = &context->transports[i];
+    }
     if (!team->service && team->size > 1)
         return tutti_fail(
             UCC_ERR_NO_RESOURCE,
@@ -348,7 +353,7 @@ static ucc_status_t setup_receive(ucc_team_h team)
         team->exchange.detour |= team->setup->records[rank].detour;
     /* Its detour has also kept us from meeting a jam of our own. */
     if (team->exchange.detour && !context->suspicions)
-        tutti_detector_probe(context, 0);
+        tutti_detector_probe(context, 0, 0);
     if (context->suspicions)
         return UCC_INPROGRESS;
     mine->jammed = context->self->jammed;

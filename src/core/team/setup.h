@@ -13,6 +13,9 @@ bool tutti_setup_advance(ucc_team_h team);
 /* Ends the creation with an error whose cause has been logged. */
 void tutti_setup_fail(ucc_team_h team, ucc_status_t status);
 
+/* The same, and first that of its subteams. */
+void tutti_setup_abandon(ucc_team_h team, ucc_status_t status);
+
 /* The same for a step's error. If a death lies behind it, says so. */
 void tutti_setup_explain(ucc_team_h team, ucc_status_t status);
 

@@ -138,6 +138,15 @@ void tutti_setup_fail(ucc_team_h team, ucc_status_t status)
         tutti_setup_excuse(team->members[rank].proc);
 }
 
+void tutti_setup_abandon(ucc_team_h team, ucc_status_t status)
+{
+    for (unsigned i = 0; i < TUTTI_SUBTEAMS; i++) {
+        if (team->subteams[i] && team->subteams[i]->status == UCC_INPROGRESS)
+            tutti_setup_fail(team->subteams[i], status);
+    }
+    tutti_setup_fail(team, status);
+}
+
 void tutti_setup_explain(ucc_team_h team, ucc_status_t status)
 {
     /* These steps need no peer, so one that has gone is not the cause: it may have met it too. */

@@ -111,6 +111,8 @@ static void team_reap(ucc_team_h team)
 static void team_leave(ucc_team_h team)
 {
     ucc_context_h context = team->context;
+    if (team->recovery)
+        tutti_recovery_depart(team);
     tutti_team_rest(team);
     tutti_team_sleep_on(team, false);
     tutti_team_give_up_number(team);
@@ -134,6 +136,15 @@ void tutti_team_retire(ucc_team_h team)
         team_reap(team->subteams[i]);
     }
     team_reap(team);
+}
+
+void tutti_team_discard(ucc_team_h team)
+{
+    if (team->status == UCC_INPROGRESS) {
+        tutti_error_restore("its members have decided on another team");
+        tutti_setup_abandon(team, UCC_ERR_IO_ERROR);
+    }
+    tutti_team_retire(team);
 }
 
 void tutti_teams_tick(ucc_context_h context)

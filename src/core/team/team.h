@@ -10,6 +10,12 @@
 /* A team with room for `size` members, none of them set. */
 ucc_team_h tutti_team_new(ucc_context_h context, uint32_t size);
 
+/* Starts a team for a shrink or a grow. `key` is never used again. NULL if memory runs out. */
+ucc_team_h tutti_team_create_anew(ucc_context_h context, tutti_proc_t *const *procs, uint32_t size,
+                                  uint64_t key);
+/* Ends such a team, which has run no call and may still be in the making. */
+void tutti_team_discard(ucc_team_h team);
+
 /* Ends the caller's hold on a team that runs no call. */
 void tutti_team_retire(ucc_team_h team);
 

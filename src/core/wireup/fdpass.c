@@ -245,7 +245,8 @@ bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int 
 {
     fdpass_message_t *message;
     TAILQ_FOREACH (message, &fdpass->messages, entry) {
-        if (message->connection >= 0 || message->packet.from != from || message->packet.key != key)
+        if (message->connection >= 0 || message->packet.key != key ||
+            (from != TUTTI_FROM_ANYONE && message->packet.from != from))
             continue;
         if (bytes)
             memcpy(note, message->packet.note, bytes < TUTTI_NOTE_BYTES ? bytes : TUTTI_NOTE_BYTES);
@@ -255,6 +256,16 @@ bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int 
         return true;
     }
     return false;
+}
+
+void tutti_fdpass_forget(tutti_fdpass_t *fdpass, uint64_t from)
+{
+    for (fdpass_message_t *message = TAILQ_FIRST(&fdpass->messages), *next; message;
+         message                   = next) {
+        next = TAILQ_NEXT(message, entry);
+        if (message->connection < 0 && message->packet.from == from)
+            fdpass_message_free(fdpass, message);
+    }
 }
 
 bool tutti_fdpass_alive(const tutti_fdpass_t *fdpass, uint64_t id)

@@ -7,7 +7,8 @@
 
 #include <sys/queue.h>
 
-#define TUTTI_NOTE_BYTES 256
+#define TUTTI_NOTE_BYTES  256
+#define TUTTI_FROM_ANYONE 0
 
 typedef struct tutti_fdpass {
     uint64_t id;
@@ -34,6 +35,9 @@ ucc_status_t tutti_fdpass_poll(tutti_fdpass_t *fdpass);
 /* Takes the oldest fetched message that fits. `*fd` is -1 if it held none. */
 bool tutti_fdpass_take(tutti_fdpass_t *fdpass, uint64_t from, uint64_t key, int *fd, void *note,
                        size_t bytes);
+
+/* Drops the fetched messages of a context that has ended. */
+void tutti_fdpass_forget(tutti_fdpass_t *fdpass, uint64_t from);
 
 /* False once that context has been destroyed or its process has ended. A stopped one is alive. */
 bool tutti_fdpass_alive(const tutti_fdpass_t *fdpass, uint64_t id);

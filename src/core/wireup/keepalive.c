@@ -136,6 +136,20 @@ void tutti_keepalive_path(const tutti_keepalive_t *keepalive, char path[TUTTI_TC
     tutti_tcp_name_route(&keepalive->probes[index].to.host, path);
 }
 
+void tutti_keepalives_forget(tutti_keepalives_t *keepalives, const tutti_proc_t *proc)
+{
+    for (tutti_keepalive_t **link = &SLIST_FIRST(&keepalives->neighbours), *keepalive;
+         (keepalive = *link);) {
+        if (keepalive->proc != proc) {
+            link = &SLIST_NEXT(keepalive, entry);
+            continue;
+        }
+        *link = SLIST_NEXT(keepalive, entry);
+        keepalive_drop_all(keepalive);
+        free(keepalive);
+    }
+}
+
 void tutti_keepalives_disown(tutti_keepalives_t *keepalives)
 {
     for (unsigned version = 0; version < TUTTI_IP_VERSIONS; version++)
@@ -145,9 +159,6 @@ void tutti_keepalives_disown(tutti_keepalives_t *keepalives)
 void tutti_keepalives_close(tutti_keepalives_t *keepalives)
 {
     tutti_keepalives_disown(keepalives);
-    for (tutti_keepalive_t *keepalive; (keepalive = SLIST_FIRST(&keepalives->neighbours));) {
-        SLIST_REMOVE_HEAD(&keepalives->neighbours, entry);
-        keepalive_drop_all(keepalive);
-        free(keepalive);
-    }
+    while (!SLIST_EMPTY(&keepalives->neighbours))
+        tutti_keepalives_forget(keepalives, SLIST_FIRST(&keepalives->neighbours)->proc);
 }

@@ -47,6 +47,9 @@ bool tutti_keepalive_poll(tutti_keepalive_t *keepalive, double now);
 /* Names the interface of a connection that has worked. */
 void tutti_keepalive_path(const tutti_keepalive_t *keepalive, char path[TUTTI_TCP_NAME_BYTES]);
 
+/* Ends the connections to a neighbour. */
+void tutti_keepalives_forget(tutti_keepalives_t *keepalives, const tutti_proc_t *proc);
+
 /* In a forked child, which would otherwise keep its parent's listeners open. */
 void tutti_keepalives_disown(tutti_keepalives_t *keepalives);
 void tutti_keepalives_close(tutti_keepalives_t *keepalives);

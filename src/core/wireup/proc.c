@@ -6,9 +6,10 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-enum { PEER_GREETING_KEY = 0 };
+enum { PEER_GREETING_KEY, PEER_INTRODUCTION_KEY };
 
 ucc_status_t tutti_address_pack(ucc_context_h context)
 {
@@ -51,6 +52,18 @@ ucc_status_t tutti_address_pack(ucc_context_h context)
     }
     context->address = address;
     return UCC_OK;
+}
+
+bool tutti_address_is_sound(const tutti_address_t *address, size_t room)
+{
+    const tutti_address_entry_t *entries = (const tutti_address_entry_t *)(address + 1);
+    bool                         sound   = room >= sizeof(*address) && address->bytes <= room &&
+                 address->bytes % sizeof(uint64_t) == 0 && address->n_tls <= TUTTI_MAX_TLS &&
+                 address->bytes >= sizeof(*address) + address->n_tls * sizeof(*entries) &&
+                 !address->host[sizeof(address->host) - 1];
+    for (unsigned i = 0; sound && i < address->n_tls; i++)
+        sound = (uint64_t)entries[i].offset + entries[i].bytes <= address->bytes;
+    return sound;
 }
 
 tutti_proc_t *tutti_proc_find(ucc_context_h context, uint64_t id)
@@ -126,6 +139,8 @@ void tutti_proc_release(tutti_proc_t *proc)
     tutti_messages_abandon(proc, NULL);
     for (unsigned i = 0; i < proc->context->n_transports; i++) {
         const tutti_transport_t *transport = &proc->context->transports[i];
+        /* UCX cannot close an endpoint whose shared queue has lost its reader. */
+        proc->pinned |= proc->local && transport->tl->check && proc->views[i].peer.state;
         if (proc->views[i].entry && transport->tl->peer_release)
             transport->tl->peer_release(transport->state, &proc->views[i].peer);
     }
@@ -140,6 +155,74 @@ static void peer_free(void *proc)
 void tutti_procs_free(ucc_context_h context)
 {
     tdestroy(context->proc_tree, peer_free);
+}
+
+bool tutti_proc_in_use(const tutti_proc_t *proc)
+{
+    ucc_context_h context = proc->context;
+    bool          used = proc->pinned || proc->letters || proc->receipts || proc->outage.link.own;
+    for (unsigned i = 0; i < context->n_transports; i++)
+        used |= proc->views[i].peer.state || proc->views[i].peer.detour;
+    for (uint32_t i = 0; i < context->n_endpoints && !used; i++)
+        used = context->endpoints[i] == proc;
+    return used;
+}
+
+void tutti_proc_forget(tutti_proc_t *proc)
+{
+    ucc_context_h context = proc->context;
+    if (proc->local)
+        SLIST_REMOVE(&context->local, proc, tutti_proc, entry);
+    else
+        SLIST_REMOVE(&context->remote, proc, tutti_proc, entry);
+    context->n_met -= proc->met;
+    context->crowded = context->n_met >= (unsigned)CPU_COUNT(&context->local_cpus);
+    tutti_keepalives_forget(&context->keepalives, proc);
+    tutti_fdpass_forget(&context->fdpass, proc->id);
+    tdelete(proc, &context->proc_tree, tutti_compare_ids);
+    peer_free(proc);
+}
+
+/* An address is too long for a note, so it lies in a segment. */
+ucc_status_t tutti_proc_introduce(tutti_proc_t *proc)
+{
+    ucc_context_h   context = proc->context;
+    tutti_segment_t segment;
+    int             fd;
+    ucc_status_t    status = tutti_proc_greet(proc);
+    if (status != UCC_OK ||
+        (status = tutti_segment_create(&segment, context->address->bytes, &fd)) != UCC_OK)
+        return status;
+    memcpy(segment.base, context->address, context->address->bytes);
+    tutti_segment_unmap(&segment);
+    status = tutti_fdpass_send(&context->fdpass, proc->id, PEER_INTRODUCTION_KEY, fd, NULL, 0);
+    close(fd);
+    return status;
+}
+
+void tutti_procs_greet_newcomers(ucc_context_h context)
+{
+    tutti_segment_t segment;
+    struct stat     file;
+    int             fd;
+
+    tutti_fdpass_poll(&context->fdpass);
+    while (tutti_fdpass_take(&context->fdpass, TUTTI_FROM_ANYONE, PEER_INTRODUCTION_KEY, &fd, NULL,
+                             0)) {
+        if (fd < 0)
+            continue;
+        if (fstat(fd, &file) == 0 &&
+            tutti_segment_map(&segment, (size_t)file.st_size, fd) == UCC_OK) {
+            const tutti_address_t *address = (const tutti_address_t *)segment.base;
+            tutti_proc_t          *proc    = tutti_address_is_sound(address, segment.bytes)
+                                                 ? tutti_proc_add(context, address)
+                                                 : NULL;
+            if (proc && tutti_proc_meet(proc) == UCC_OK)
+                tutti_proc_greet(proc);
+            tutti_segment_unmap(&segment);
+        }
+        close(fd);
+    }
 }
 
 /* The greeting carries our CPUs, so that each side can tell whether ranks outnumber cores. */

@@ -61,8 +61,9 @@ typedef struct tutti_loss {
 /* What outage.c keeps of a remote peer. */
 typedef struct tutti_outage {
     tutti_peer_link_t link;
-    double            awaited_since; /* The start of our longest wait for it, or 0. */
-    double awaits_since, told_at;    /* The same of its waits for us, and when it last said so. */
+    double            awaited_since;   /* The start of our longest wait for it, or 0. */
+    double awaits_since, told_at;      /* The same of its waits for us, and when it last said so. */
+    double needed_since, needed_until; /* See tutti_outage_await. */
     double pinged_at;
     double warned_until; /* Its machine's silence has been named, and is no news till then. */
     bool   doubted;      /* A team with it has had a failure. */
@@ -79,6 +80,8 @@ struct tutti_proc {
     bool              said_goodbye, released, jammed;
     bool              ended;     /* We have seen for ourselves that its context no longer exists. */
     unsigned          receipts;  /* For its sends, which the transport has yet to take. */
+    unsigned          letters;   /* The same for the core's own messages to it. */
+    bool              pinned;    /* A transport points at it for good. */
     uint32_t          sightings; /* Those of its segment, at our last look. */
     tutti_fate_t      fate;
     double            lost_at;
@@ -95,6 +98,9 @@ static inline tutti_proc_t *tutti_proc_of(const tutti_peer_t *peer)
 /* Fills context->address from its transports. */
 ucc_status_t tutti_address_pack(ucc_context_h context);
 
+/* Whether an address from outside lies within `room` bytes, with all that it points at. */
+bool tutti_address_is_sound(const tutti_address_t *address, size_t room);
+
 /* Finds or adds the peer with this address. NULL if memory runs out. */
 tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address);
 tutti_proc_t *tutti_proc_find(ucc_context_h context, uint64_t id);
@@ -105,6 +111,16 @@ bool tutti_proc_leaves(tutti_proc_t *proc);
 
 /* Ends its messages, and closes the connections to it. */
 void tutti_proc_release(tutti_proc_t *proc);
+
+/* Whether the context's endpoints, a transport or a message still have a peer that was released. */
+bool tutti_proc_in_use(const tutti_proc_t *proc);
+/* Frees one that is not, and that no team has. */
+void tutti_proc_forget(tutti_proc_t *proc);
+
+/* The first gives our address and greeting to a local peer that does not know us. The second takes
+ * those of others, and greets them in turn. */
+ucc_status_t tutti_proc_introduce(tutti_proc_t *proc);
+void         tutti_procs_greet_newcomers(ucc_context_h context);
 
 /* Local peers swap their context segments once, when they first share a team. Both calls answer
  * UCC_INPROGRESS where they must be repeated. A peer may be met and yet have no segment. */

@@ -8,7 +8,7 @@ BEGIN_C_DECLS
 #pragma GCC visibility push(default)
 
 /* Grows with each addition to this header. Nothing in it changes or goes away. */
-#define TUTTI_EXT_VERSION 4
+#define TUTTI_EXT_VERSION 5
 
 /* The library's own TUTTI_EXT_VERSION. UCC lacks the symbol, so dlsym tells the two apart. */
 unsigned tutti_ext_version(void);
@@ -203,6 +203,78 @@ ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *requests, size_t count
 
 /* Whether a stream is being captured into a CUDA graph. */
 ucc_status_t tutti_stream_captures(void *stream, int *captures);
+
+/* ---- Version 5: going on after a death ---- */
+
+/* The others go on without this rank, or may do so, since it is cut off from the majority. */
+#define TUTTI_ERR_DROPPED UCC_ERR_NOT_FOUND
+
+enum tutti_recovery_flags {
+    /* A minority goes on too, so a split network may give two teams. */
+    TUTTI_RECOVERY_ANY_SIZE = 1 << 0,
+    /* The majority rule takes the excluded ranks for ended. */
+    TUTTI_RECOVERY_EXCLUDED_HAVE_ENDED = 1 << 1
+};
+
+/* Ranks may differ in all but `id` and TUTTI_RECOVERY_ANY_SIZE. NULL stands for all zeroes. */
+typedef struct tutti_recovery_args {
+    uint64_t        value, bits; /* The outcome has the least value, and the AND of the bits. */
+    const uint32_t *excluded;    /* Ranks that count as failed, though they may be alive. */
+    uint32_t        n_excluded;
+    /* Of a grow. This rank first waits, for up to UCC_SETUP_TIMEOUT, until so many have come with
+     * its ticket, and admits no more. With 0 it admits those that are there. */
+    uint32_t joiners;
+    uint32_t flags;
+    uint64_t id; /* A team's agreements, shrinks and grows match by this, and then by order. */
+} tutti_recovery_args_t;
+
+/* It is equal on all survivors, which are the ranks that it does not list. */
+typedef struct tutti_outcome {
+    const uint32_t *failed;   /* Ascending ranks of the old team, until tutti_recovery_finalize. */
+    uint32_t        n_failed; /* A joiner is told none. */
+    uint32_t        joined;
+    uint64_t        value, bits;
+    /* Every ordered call up to this one, counted from 1, had ended well on every survivor. */
+    uint64_t last_call;
+    /* The survivors in their order, then the joiners in that of their keys. The caller destroys it.
+     * It is NULL after an agreement, and after grows that find no failed rank and no joiner. */
+    ucc_team_h team;
+} tutti_outcome_t;
+
+typedef struct tutti_recovery *tutti_recovery_h;
+
+/* The members that this rank knows to have ended or has given up. `ranks` has room for all. */
+ucc_status_t tutti_team_failed_ranks(ucc_team_h team, uint32_t *ranks, uint32_t *count);
+
+/* Every member that lives makes one of these, on a team that works, has failed or has been aborted.
+ * They finish whoever dies meanwhile, and leave the team as it is: it may be destroyed at any time.
+ * A grow is a shrink that also admits the processes that wait with this rank's ticket. So some
+ * ranks may shrink while others grow, but an agreement meets only agreements. */
+ucc_status_t tutti_team_agree_post(ucc_team_h team, const tutti_recovery_args_t *args,
+                                   tutti_recovery_h *recovery);
+ucc_status_t tutti_team_shrink_post(ucc_team_h team, const tutti_recovery_args_t *args,
+                                    tutti_recovery_h *recovery);
+ucc_status_t tutti_team_grow_post(ucc_team_h team, const tutti_recovery_args_t *args,
+                                  tutti_recovery_h *recovery);
+
+/* This rank's address and a secret, with which any number of processes may join. It is valid while
+ * this rank has the team, or one that shrinks and grows have made of it. The caller frees it. */
+ucc_status_t tutti_team_ticket(ucc_team_h team, void **ticket, size_t *bytes);
+/* Asks to be admitted by the team's next grow. The context needs no out-of-band allgather. */
+ucc_status_t tutti_team_join_post(ucc_context_h context, const void *ticket, size_t bytes,
+                                  uint64_t key, tutti_recovery_h *recovery);
+
+/* Progresses the context until the recovery has ended or `seconds` have passed, which may be 0 or
+ * INFINITY. Returns UCC_INPROGRESS, an error for tutti_last_error, or UCC_OK with the outcome. */
+ucc_status_t tutti_recovery_wait(tutti_recovery_h recovery, double seconds,
+                                 tutti_outcome_t *outcome);
+/* If it is still open, this rank withdraws, and the others go on without it. */
+ucc_status_t tutti_recovery_finalize(tutti_recovery_h recovery);
+
+/* As ucc_team_create_post, for some of a team's ranks in this order, among them the caller's. Only
+ * they take part. It also serves members that have joined, which have no context endpoint. */
+ucc_status_t tutti_team_subset_post(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
+                                    uint64_t id, ucc_team_h *team);
 
 #pragma GCC visibility pop
 END_C_DECLS

@@ -100,7 +100,9 @@ static inline ucc_status_t tutti_call_scale(const tutti_call_t *call, void *to, 
 
 /* ---- Peers and messages ---- */
 
-/* Another context, as one TL sees it. It lives as long as our own context. */
+/* Another context, as one TL sees it. It lives as long as our own context. But in a job that
+ * shrinks or grows, one that has ended goes once peer_release has cleared `state` and no team has
+ * it. */
 typedef struct tutti_peer {
     const void *address; /* Its TUTTI_TL_ATTR_ADDRESS. */
     size_t      address_bytes;
