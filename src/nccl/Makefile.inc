@@ -14,6 +14,7 @@ nccl_sources = \
 	src/nccl/group.c src/nccl/group.h \
 	src/nccl/interface.h \
 	src/nccl/manage.c \
+	src/nccl/recovery.c src/nccl/recovery.h \
 	src/nccl/refused.c \
 	src/nccl/setup.c src/nccl/setup.h \
 	src/utils/text.c

@@ -49,7 +49,7 @@ static void comm_drain_locked(comm_t *comm)
 
 comm_t *comm_create(context_t *context, device_t device, uint32_t most_ranks)
 {
-    comm_t *comm = calloc(1, sizeof(*comm) + most_ranks * sizeof(*comm->endpoints));
+    comm_t *comm = calloc(1, sizeof(*comm) + most_ranks * sizeof(*comm->job_ranks));
     if (!comm) {
         context_drop(context);
         error_no_memory("a communicator");
@@ -75,7 +75,7 @@ void comm_drop(comm_t *comm)
     if (atomic_fetch_sub(&comm->users, 1) > 1)
         return;
     free(comm->scalars);
-    free(comm->shrinks);
+    free(comm->ticket);
     free(comm);
 }
 
@@ -160,6 +160,8 @@ ncclResult_t comm_close(comm_t *comm, bool abort)
     if (comm->team)
         ucc_team_destroy(comm->team);
     device_free_side(&comm->side);
+    if (comm->recovery)
+        tutti_recovery_finalize(comm->recovery);
     context_drop(comm->context);
     comm->team = NULL;
     comm_fail_locked(comm, ERROR_USAGE, NULL,

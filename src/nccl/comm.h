@@ -30,13 +30,18 @@ typedef struct comm {
 
     /* The calling thread's. */
     scalar_t     *scalars; /* Of ncclRedOpCreatePreMulSum. */
-    uint64_t     *shrinks; /* A hash of each one's members. */
-    size_t        n_scalars, n_shrinks, splits;
+    size_t        n_scalars, shrinks, splits;
     side_stream_t side;
+    unique_id_t   invitation; /* Of ncclCommGetUniqueId, or of the grow that makes it. */
+
+    /* The set-up's, in a shrink or a grow. */
+    tutti_recovery_h recovery;
+    bool             grows;
+    void            *ticket;
+    size_t           ticket_bytes;
 
     /* Fixed once `ready`. */
     uint32_t rank, size;
-    uint64_t id;
     char     name[COMM_NAME_BYTES];
     bool     can_enqueue;
 
@@ -51,7 +56,7 @@ typedef struct comm {
     atomic_bool  has_enqueued;  /* So a graph may be replaying its calls. */
     atomic_bool  ready, failed; /* These may also be read without the lock. */
 
-    uint32_t endpoints[]; /* Each rank's place in the context. Fixed once `ready`. */
+    uint32_t job_ranks[]; /* Each rank's number in lines. Fixed once `ready`. */
 } comm_t;
 
 /* Takes over a share of the context. The caller is the first user. Logs the cause of a NULL. */

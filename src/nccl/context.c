@@ -24,24 +24,32 @@ ucc_status_t context_open(const unique_id_t *id, context_t **opened)
     return UCC_OK;
 }
 
-ucc_status_t context_connect(context_t *context, uint32_t rank, uint32_t size,
-                             const atomic_bool *cancelled)
+ucc_status_t context_start(context_t *context, const ucc_oob_coll_t *oob)
 {
-    client_t client = {.id = context->id, .rank = rank, .size = size, .cancelled = cancelled};
-    const ucc_context_params_t params = {.mask = UCC_CONTEXT_PARAM_FIELD_OOB,
-                                         .oob  = client_open(&client)};
+    const ucc_context_params_t params = {.mask = oob ? UCC_CONTEXT_PARAM_FIELD_OOB : 0,
+                                         .oob  = oob ? *oob : (ucc_oob_coll_t){0}};
     ucc_context_config_h       config;
     ucc_status_t               status = ucc_context_config_read(context->lib, NULL, &config);
     if (status != UCC_OK) {
-        client_decline(&context->id, rank, size);
+        if (oob)
+            client_decline(&context->id, oob->oob_ep, oob->n_oob_eps);
         return status;
     }
     status = ucc_context_create(context->lib, &params, config, &context->handle);
     ucc_context_config_release(config);
-    client_close(&client);
     if (status == UCC_OK && (status = tutti_context_start_thread(context->handle)) == UCC_OK)
         return tutti_context_close_at_exit(context->handle);
-    return client.status ? tutti_fail(status, "%s", client.error) : status;
+    return status;
+}
+
+ucc_status_t context_connect(context_t *context, uint32_t rank, uint32_t size,
+                             const atomic_bool *cancelled)
+{
+    client_t client = {.id = context->id, .rank = rank, .size = size, .cancelled = cancelled};
+    const ucc_oob_coll_t oob    = client_open(&client);
+    const ucc_status_t   status = context_start(context, &oob);
+    client_close(&client);
+    return status != UCC_OK && client.status ? tutti_fail(status, "%s", client.error) : status;
 }
 
 void context_drop(context_t *context)

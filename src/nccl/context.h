@@ -13,6 +13,8 @@ typedef struct context {
 
 /* Opens the library. The caller is the first user. */
 ucc_status_t context_open(const unique_id_t *id, context_t **opened);
+/* Makes the context, with or without an allgather. */
+ucc_status_t context_start(context_t *context, const ucc_oob_coll_t *oob);
 /* Waits for all of the id's ranks, unless another thread sets `cancelled`. */
 ucc_status_t context_connect(context_t *context, uint32_t rank, uint32_t size,
                              const atomic_bool *cancelled);

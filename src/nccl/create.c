@@ -1,7 +1,7 @@
 /* The calls that make communicators. Each adds the new one's set-up to the thread's group. */
 #include "nccl/group.h"
 
-#include "utils/hash.h"
+#include "nccl/recovery.h"
 
 #include <stdlib.h>
 
@@ -83,7 +83,7 @@ static ucc_status_t create_first(const unique_id_t *id, uint32_t rank, uint32_t 
         return UCC_ERR_NO_MEMORY;
     comm->rank = rank;
     for (; comm->size < size; comm->size++)
-        comm->endpoints[comm->size] = comm->size;
+        comm->job_ranks[comm->size] = comm->size;
     return create_configure(comm, config);
 }
 
@@ -155,20 +155,18 @@ NCCL_DEFINE(ncclCommInitAll, ncclComm_t *made, int size, const int *devices)
     return result;
 }
 
-static ucc_status_t create_child(comm_t *parent, const ncclConfig_t *config, comm_t **made)
+static ucc_status_t create_child(comm_t *parent, uint32_t most_ranks, const ncclConfig_t *config,
+                                 comm_t **made)
 {
     atomic_fetch_add(&parent->context->users, 1);
-    if (!(*made = comm_create(parent->context, parent->device, parent->size)))
+    if (!(*made = comm_create(parent->context, parent->device, most_ranks)))
         return UCC_ERR_NO_MEMORY;
     (*made)->blocking = parent->blocking;
     return create_configure(*made, config);
 }
 
-/* The id tells apart teams of the same members, which ranks may make in any order. */
-static void create_identify(comm_t *child, const comm_t *parent, uint64_t family, const char *kind,
-                            size_t number)
+static void create_name(comm_t *child, const comm_t *parent, const char *kind, size_t number)
 {
-    child->id = tutti_hash(tutti_hash(parent->id, family), number);
     if (!*child->name)
         snprintf(child->name, sizeof(child->name), "%.60s%s%s %zu", parent->name,
                  *parent->name ? ", " : "", kind, number);
@@ -184,53 +182,15 @@ NCCL_DEFINE(ncclCommSplit, ncclComm_t comm, int color, int key, ncclComm_t *made
     if (result == ncclSuccess && color < NCCL_SPLIT_NOCOLOR)
         result = error_result(tutti_fail(ERROR_ARGUMENT, "%s: %d is no color", __func__, color));
     if (result == ncclSuccess && color != NCCL_SPLIT_NOCOLOR)
-        result = error_result(create_child(comm, config, &setup.comm));
+        result = error_result(create_child(comm, comm->size, config, &setup.comm));
     if (result == ncclSuccess)
-        comm->splits++;
+        setup.number = ++comm->splits;
     if (result == ncclSuccess && setup.comm)
-        create_identify(setup.comm, comm, 0, "split", comm->splits);
+        create_name(setup.comm, comm, "split", comm->splits);
     return create_finish(&setup, result, made);
 }
 
-/* A rank that is left out makes no call, so all count only the shrinks to the same members. */
-static ucc_status_t create_count_shrink(comm_t *parent, comm_t *child)
-{
-    uint64_t *shrinks = reallocarray(parent->shrinks, parent->n_shrinks + 1, sizeof(*shrinks));
-    uint64_t  members = 1;
-    size_t    number  = 0;
-    if (!shrinks)
-        return error_no_memory("a communicator");
-    for (uint32_t rank = 0; rank < child->size; rank++)
-        members = tutti_hash(members, child->endpoints[rank]);
-    parent->shrinks              = shrinks;
-    shrinks[parent->n_shrinks++] = members;
-    for (size_t i = 0; i < parent->n_shrinks; i++)
-        number += shrinks[i] == members;
-    create_identify(child, parent, members, "shrink", number);
-    return UCC_OK;
-}
-
-static ucc_status_t create_survivors(comm_t *parent, const int *excluded, int n_excluded,
-                                     comm_t *child)
-{
-    uint32_t *endpoints = child->endpoints;
-    for (int i = 0; i < n_excluded; i++) {
-        if ((uint32_t)excluded[i] >= parent->size || (uint32_t)excluded[i] == parent->rank)
-            return tutti_fail(ERROR_ARGUMENT,
-                              "ncclCommShrink: rank %u of %u cannot leave out rank %d",
-                              parent->rank, parent->size, excluded[i]);
-        endpoints[excluded[i]] = true;
-    }
-    for (uint32_t rank = 0; rank < parent->size; rank++) {
-        if (rank == parent->rank)
-            child->rank = child->size;
-        if (!endpoints[rank]) /* The list overwrites only marks that have been read. */
-            endpoints[child->size++] = parent->endpoints[rank];
-    }
-    return create_count_shrink(parent, child);
-}
-
-/* It sends nothing on the parent, so that may have failed or lost the ranks that are left out. */
+/* The survivors agree on who is lost, so the list need not be complete. */
 NCCL_DEFINE(ncclCommShrink, ncclComm_t comm, const int *excluded, int n_excluded, ncclComm_t *made,
             const ncclConfig_t *config, int flags)
 {
@@ -243,10 +203,81 @@ NCCL_DEFINE(ncclCommShrink, ncclComm_t comm, const int *excluded, int n_excluded
     if (result == ncclSuccess && !comm->ready)
         result = comm_check(comm, __func__);
     if (result == ncclSuccess)
-        result = error_result(create_child(comm, config, &setup.comm));
+        result = error_result(create_child(comm, comm->size, config, &setup.comm));
     if (result == ncclSuccess && setup.comm)
-        result = error_result(create_survivors(comm, excluded, n_excluded, setup.comm));
+        result = error_result(recovery_start_shrink(comm, excluded, n_excluded, flags, setup.comm));
+    if (result == ncclSuccess && setup.comm)
+        create_name(setup.comm, comm, "shrink", ++comm->shrinks);
     if (result == ncclSuccess && (flags & NCCL_SHRINK_ABORT))
         result = ncclCommRevoke(comm, 0);
+    return create_finish(&setup, result, made);
+}
+
+NCCL_DEFINE(ncclCommGetUniqueId, ncclComm_t comm, ncclUniqueId *id)
+{
+    if (!id)
+        return error_result(error_null(__func__));
+    ncclResult_t result = comm_check(comm, __func__);
+    if (result == ncclSuccess &&
+        (result = ncclGetUniqueId(&comm->invitation.opaque)) == ncclSuccess) {
+        comm->invitation.old_size = comm->size;
+        *id                       = comm->invitation.opaque;
+    }
+    return result;
+}
+
+static ucc_status_t create_grown(comm_t *parent, int size, int rank, const ncclConfig_t *config,
+                                 comm_t **made)
+{
+    if (size <= (int)parent->size || size > CREATE_MOST_RANKS || rank != -1)
+        return tutti_fail(
+            ERROR_ARGUMENT,
+            "ncclCommGrow: a member of %u gives a larger size and rank -1, not %d and %d",
+            parent->size, size, rank);
+    const ucc_status_t status = create_child(parent, (uint32_t)size, config, made);
+    comm_t            *comm   = *made;
+    if (!comm || status != UCC_OK)
+        return status;
+    for (comm->rank = parent->rank; comm->size < (uint32_t)size; comm->size++)
+        comm->job_ranks[comm->size] = comm->size;
+    return recovery_start_grow(parent, comm);
+}
+
+static ucc_status_t create_joiner(const unique_id_t *id, int size, int rank,
+                                  const ncclConfig_t *config, comm_t **made)
+{
+    ucc_status_t status = id_check(id);
+    if (status == UCC_OK && !id->old_size)
+        return tutti_fail(ERROR_ARGUMENT, "ncclCommGrow: the id is not from ncclCommGetUniqueId");
+    if (status == UCC_OK && (rank < (int)id->old_size || rank >= size || size > CREATE_MOST_RANKS))
+        return tutti_fail(ERROR_ARGUMENT,
+                          "ncclCommGrow: there can be no new rank %d of %d after %u", rank, size,
+                          id->old_size);
+    if (status != UCC_OK)
+        return status;
+    if ((status = create_first(id, (uint32_t)rank, (uint32_t)size, DEVICE_CURRENT, config, made)) !=
+        UCC_OK)
+        client_decline(id, 1 + (uint32_t)rank - id->old_size, 1 + (uint32_t)size - id->old_size);
+    if (*made) {
+        (*made)->grows      = true;
+        (*made)->invitation = *id;
+    }
+    return status;
+}
+
+/* A new rank gives the id and no communicator. A member needs no id. */
+NCCL_DEFINE(ncclCommGrow, ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+            ncclComm_t *made, const ncclConfig_t *config)
+{
+    if (!made || (!comm && !id))
+        return error_result(error_null(__func__));
+    setup_args_t setup  = {.caller = __func__};
+    ncclResult_t result = comm ? comm_check(comm, __func__) : ncclSuccess;
+
+    ncclGroupStart();
+    if (result == ncclSuccess)
+        result = error_result(
+            comm ? create_grown(comm, size, rank, config, &setup.comm)
+                 : create_joiner(&(unique_id_t){.opaque = *id}, size, rank, config, &setup.comm));
     return create_finish(&setup, result, made);
 }

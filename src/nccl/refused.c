@@ -19,7 +19,6 @@ typedef struct {
 } refused_team_t;
 
 /* clang-format off */
-REFUSED(ncclCommGetUniqueId) REFUSED(ncclCommGrow)
 REFUSED(ncclCommMemStats) REFUSED(ncclCommQueryProperties)
 REFUSED(ncclCommResume) REFUSED(ncclCommSuspend)
 REFUSED(ncclDevCommCreate) REFUSED(ncclDevCommDestroy)

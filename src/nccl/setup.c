@@ -1,6 +1,8 @@
 /* The steps of a set-up: a split's allgather, the context, and the team. */
 #include "nccl/setup.h"
 
+#include "nccl/recovery.h"
+
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
@@ -54,8 +56,21 @@ static void split_finish(setup_t *setup, comm_t *parent, comm_t *child)
         if (setup->records[i].rank == parent->rank)
             child->rank = child->size;
         if (setup->records[i].color == setup->args.color)
-            child->endpoints[child->size++] = parent->endpoints[setup->records[i].rank];
+            child->job_ranks[child->size++] = setup->records[i].rank;
     }
+    if (!child || child->failed)
+        return;
+    /* The number tells apart teams of the same members, which ranks may make in any order. */
+    pthread_mutex_lock(&child->lock);
+    const ucc_status_t posted = tutti_team_subset_post(parent->team, child->job_ranks, child->size,
+                                                       setup->args.number, &child->team);
+    if (posted == UCC_OK && child->failed) /* Its peers must hear of that. */
+        tutti_team_abort(child->team, child->error);
+    pthread_mutex_unlock(&child->lock);
+    if (posted != UCC_OK)
+        comm_fail(child, posted, setup->args.caller, tutti_last_error());
+    for (uint32_t rank = 0; rank < child->size; rank++)
+        child->job_ranks[rank] = parent->job_ranks[child->job_ranks[rank]];
 }
 
 /* Sets the GPUs up now, so that no call has to wait for a peer. */
@@ -75,16 +90,11 @@ static ucc_status_t setup_gpus(comm_t *comm)
     return status == UCC_ERR_NOT_SUPPORTED ? UCC_OK : status;
 }
 
-static ucc_status_t setup_team(comm_t *comm)
+static ucc_status_t setup_first_team(comm_t *comm)
 {
-    const ucc_team_params_t params = {.mask = UCC_TEAM_PARAM_FIELD_EP_MAP | UCC_TEAM_PARAM_FIELD_ID,
-                                      .ep_map = {.type   = UCC_EP_MAP_ARRAY,
-                                                 .ep_num = comm->size,
-                                                 .array  = {comm->endpoints, sizeof(uint32_t)}},
-                                      .id     = comm->id};
-    ucc_status_t            status = comm->context->handle ? UCC_OK
-                                                           : context_connect(comm->context, comm->rank,
-                                                                             comm->size, &comm->failed);
+    const ucc_team_params_t params = {.mask      = UCC_TEAM_PARAM_FIELD_TEAM_SIZE,
+                                      .team_size = comm->size};
+    ucc_status_t status = context_connect(comm->context, comm->rank, comm->size, &comm->failed);
     if (status != UCC_OK)
         return status;
     pthread_mutex_lock(&comm->lock);
@@ -92,9 +102,17 @@ static ucc_status_t setup_team(comm_t *comm)
     if (status == UCC_OK && comm->failed) /* Its peers must hear of that. */
         tutti_team_abort(comm->team, comm->error);
     pthread_mutex_unlock(&comm->lock);
+    return status;
+}
+
+static ucc_status_t setup_team(comm_t *comm)
+{
+    ucc_status_t status = comm->recovery || comm->grows ? recovery_finish(comm)
+                          : comm->team                  ? UCC_OK
+                                                        : setup_first_team(comm);
     if (status != UCC_OK)
         return status;
-    tutti_team_set_name(comm->team, comm->name, comm->endpoints);
+    tutti_team_set_name(comm->team, comm->name, comm->job_ranks);
     if ((status = tutti_team_wait(comm->team, INFINITY)) == UCC_OK)
         status = setup_gpus(comm);
     comm->ready = status == UCC_OK;

@@ -10,6 +10,7 @@ typedef struct setup_args {
     comm_t     *comm;   /* NULL for a rank of a split that has no color. */
     comm_t     *parent; /* Only in a split, whose ranks first exchange the next two. */
     int32_t     color, key;
+    uint64_t    number; /* Among the parent's splits. */
 } setup_args_t;
 
 /* The thread is inside both communicators until it is done. An error fails them. */

@@ -18,6 +18,7 @@ typedef union unique_id {
         char         magic[8];
         uint8_t      secret[CONNECTION_SECRET_BYTES];
         id_address_t addresses[ROOT_LISTENERS]; /* The best first. */
+        uint32_t     old_size;                  /* Of the communicator that it grows, or 0. */
     };
 } unique_id_t;
 

@@ -4,6 +4,13 @@
 
 #include <csignal>
 
+/* NCCL has had these since 2.29. */
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 29, 0)
+extern "C" ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+extern "C" ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+                                     ncclComm_t *made, ncclConfig_t *config);
+#endif
+
 namespace
 {
 
@@ -26,6 +33,51 @@ TEST_P(CudaNccl, SurvivorsOfADeathGetItsRankAndShrink)
         ASSERT_NCCL(ncclCommShrink(comm, &dead, 1, &rest, nullptr, NCCL_SHRINK_ABORT));
         ASSERT_NCCL(ncclCommAbort(std::exchange(comm, rest)));
         expect_member(rest, me / 2, 2);
+    });
+}
+
+/* Ranks 4 and 5 start outside. Only rank 1 lists a dead rank, and nobody lists rank 0. */
+TEST_P(CudaNccl, SurvivorsShrinkWithIncompleteListsAndGrow)
+{
+    Job six   = noisy(job(6));
+    six.dying = {0, 2};
+    run_bare(six, [](Rank &rank) {
+        const int    me = static_cast<int>(rank.id), place = me == 1 ? 0 : me == 3 ? 1 : 7 - me;
+        int          dead = 2;
+        ncclComm_t   comm = nullptr, next, half;
+        ncclUniqueId id   = shared_id(rank);
+        if (me < 4) {
+            ASSERT_NCCL(ncclCommInitRank(&comm, 4, id, me));
+        }
+        rank.meet();
+        if (me == 0 || me == dead)
+            raise(SIGKILL);
+        if (me < 4) {
+            ASSERT_NCCL(ncclCommShrink(comm, &dead, me == 1, &next, nullptr, NCCL_SHRINK_ABORT));
+            ASSERT_NCCL(ncclCommAbort(std::exchange(comm, next)));
+            expect_member(comm, place, 2);
+        } else {
+            EXPECT_REFUSAL(ncclInvalidArgument,
+                           ncclCommGrow(nullptr, 4, &id, place, &next, nullptr),
+                           "not from ncclCommGetUniqueId");
+        }
+        if (me == 3) {
+            EXPECT_REFUSAL(ncclInvalidArgument, ncclCommGrow(comm, 2, nullptr, -1, &next, nullptr),
+                           "larger size");
+            ASSERT_NCCL(ncclCommGetUniqueId(comm, &id));
+            for (size_t i = 0; i < sizeof(id); i += 8)
+                memcpy(static_cast<void *>(&rank.word(i / 8)), id.internal + i, 8);
+        }
+        rank.meet();
+        memcpy(&id, &rank.word(0), sizeof(id));
+        ASSERT_NCCL(
+            ncclCommGrow(comm, 4, me == 1 ? nullptr : &id, comm ? -1 : place, &next, nullptr));
+        ASSERT_NCCL(ncclCommDestroy(comm));
+        expect_member(next, place, 4);
+        ASSERT_NCCL(ncclCommSplit(next, place % 2, -place, &half, nullptr));
+        expect_member(half, 1 - place / 2, 2);
+        for (ncclComm_t made : {half, next})
+            ASSERT_NCCL(ncclCommDestroy(made));
     });
 }
 
