@@ -4,6 +4,8 @@
 
 #include "bootstrap.h"
 #include "buffers.h"
+#include "handles.h"
+#include "recovery.h"
 #include "reduction.h"
 
 #include <ATen/DeviceAccelerator.h>
@@ -25,27 +27,63 @@ public:
         using Options::Options;
     };
 
+    using Pointer = c10::intrusive_ptr<Backend>;
+
     /* `job_ranks` has each member's rank in the job, or is empty for the whole job. */
-    Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, Duration timeout,
-            const std::string &name, const std::vector<uint64_t> &job_ranks)
+    Backend(c10::function_ref<ucc_team_h(ucc_context_h)> post, int rank, int size, Duration timeout,
+            const std::string &name, const std::vector<uint64_t> &job_ranks,
+            double seconds = INFINITY)
         : c10d::Backend(rank, size), options_(c10::make_intrusive<GroupOptions>("tutti", timeout)),
-          job_ranks_(job_ranks.begin(), job_ranks.end()),
-          bootstrap_(std::move(store), rank, size, timeout)
+          job_ranks_(job_ranks.begin(), job_ranks.end())
     {
         for (int member = int(job_ranks_.size()); member < size; member++)
             job_ranks_.push_back(member);
         options_->group_name            = name;
         options_->global_ranks_in_group = job_ranks;
-        try {
-            team_ = std::make_shared<Team>(bootstrap_.oob(), name, job_ranks_.data());
-        } catch (const c10::DistBackendError &) {
-            std::rethrow_exception(bootstrap_.failure ? bootstrap_.failure
-                                                      : std::current_exception());
-        }
+        team_ = std::make_shared<Team>(post, name, job_ranks_.data(), seconds);
         init();
-        const std::lock_guard lock(teams_mutex);
-        std::erase_if(teams, [](const auto &team) { return team.expired(); });
-        teams.push_back(team_);
+        enlist(team_);
+    }
+
+    /* A group that takes no call before it is reconfigured. Its team only keeps the context. */
+    static Pointer unconfigured(int rank, int size, Duration timeout, const std::string &name)
+    {
+        const auto alone = [](ucc_context_h context) {
+            const ucc_team_params_t params = {.mask      = UCC_TEAM_PARAM_FIELD_TEAM_SIZE,
+                                              .team_size = 1};
+            ucc_team_h              team;
+            check(ucc_team_create_post(&context, 1, &params, &team));
+            return team;
+        };
+        Pointer made =
+            c10::make_intrusive<Backend>(alone, rank, size, timeout, name, std::vector<uint64_t>());
+        made->configured_ = false;
+        return made;
+    }
+
+    static Pointer from_store(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                              Duration timeout, const std::string &name,
+                              const std::vector<uint64_t> &job_ranks)
+    {
+        Bootstrap bootstrap(std::move(store), rank, size, timeout);
+        try {
+            return c10::make_intrusive<Backend>(
+                [&](ucc_context_h context) { return bootstrap.post(context); }, rank, size, timeout,
+                name, job_ranks);
+        } catch (const c10::DistBackendError &) {
+            std::rethrow_exception(bootstrap.failure ? bootstrap.failure
+                                                     : std::current_exception());
+        }
+    }
+
+    /* NULL if the outcome has no team. */
+    static Pointer from_outcome(const Outcome &outcome, Duration timeout)
+    {
+        if (!outcome.team)
+            return nullptr;
+        return c10::make_intrusive<Backend>([&](ucc_context_h) { return outcome.team; },
+                                            outcome.rank, outcome.size, timeout, "",
+                                            std::vector<uint64_t>());
     }
 
     /* For Python's exit. Throws if a result that was given out has failed, unknown to anybody. */
@@ -80,8 +118,9 @@ public:
 
     c10d::ErrorType getError() override
     {
-        team_->read_health();
-        const ucc_status_t status = team_->status;
+        const auto team = watched_team();
+        team->read_health();
+        const ucc_status_t status = team->status;
         return status == UCC_OK              ? c10d::ErrorType::SUCCESS
                : status == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
                                              : c10d::ErrorType::COMM_ERROR;
@@ -89,7 +128,7 @@ public:
 
     void check_health() { team_->check_health(); }
 
-    void abort() override { team_->abort("its process group was aborted"); }
+    void abort() override { watched_team()->abort("its process group was aborted"); }
 
     /* Only collectives are waited for, since a send or receive may never be matched. */
     void shutdown() override
@@ -103,11 +142,15 @@ public:
 
     bool supportsSplitting() const override { return true; }
 
-    /* Only the members take part. They cannot meet in the store that PyTorch offers, whose prefix
-     * depends on how many groups each of them has. */
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> & /* store */,
                                             const std::vector<int>            &ranks,
                                             const c10::intrusive_ptr<Options> &options) override
+    {
+        return subset(ranks, options->timeout, options->group_name);
+    }
+
+    /* Only the members take part, and they need no store. */
+    Pointer subset(const std::vector<int> &ranks, Duration timeout, const std::string &name)
     {
         std::vector<uint64_t> job_ranks;
         for (const int rank : ranks)
@@ -115,9 +158,118 @@ public:
         const auto ours = std::ranges::find(ranks, rank_);
         if (ours == ranks.end())
             return nullptr;
-        return c10::make_intrusive<Backend>(bootstrap_.store_for(ranks), int(ours - ranks.begin()),
-                                            int(ranks.size()), options->timeout,
-                                            options->group_name, job_ranks);
+        const auto post = [&](ucc_context_h) {
+            const std::vector<uint32_t> members(ranks.begin(), ranks.end());
+            const auto                  lock = team_->use();
+            ucc_team_h                  team;
+            check(tutti_team_subset_post(team_->handle, members.data(), members.size(), 0, &team));
+            return team;
+        };
+        return c10::make_intrusive<Backend>(post, int(ours - ranks.begin()), int(ranks.size()),
+                                            timeout, name, job_ranks, limit(timeout));
+    }
+
+    /* ---- Going on after a death ---- */
+
+    bool supportsShrinking() const override { return true; }
+
+    /* PyTorch keeps its own list of the members, which it takes from `excluded`. */
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
+                                             const c10::intrusive_ptr<Options> &options) override
+    {
+        const std::vector<uint32_t> ranks(excluded.begin(), excluded.end());
+        if (flags)
+            abort();
+        else
+            team_->await(INFINITY);
+        const Outcome outcome =
+            recover(tutti_team_shrink_post, {.excluded   = ranks.data(),
+                                             .n_excluded = uint32_t(ranks.size()),
+                                             .flags      = TUTTI_RECOVERY_EXCLUDED_HAVE_ENDED});
+        Pointer made = from_outcome(outcome, (options ? options : options_)->timeout);
+        if (outcome.lost != ranks)
+            fail(c10::str("shrink_group was given ranks ", c10::Join(", ", ranks), ", but ranks ",
+                          c10::Join(", ", outcome.lost),
+                          " are lost: list those, or call tutti_torch.recover()"));
+        return made;
+    }
+
+    Outcome recover(decltype(tutti_team_shrink_post) post, const tutti_recovery_args_t &args,
+                    const std::function<void()> &interrupt = {})
+    {
+        const auto       context = share_context();
+        tutti_recovery_h recovery;
+        {
+            const auto lock = team_->use();
+            check(post(team_->handle, &args, &recovery));
+        }
+        Outcome outcome = await_recovery(recovery, limit(options_->timeout), interrupt);
+        if (!outcome.lost.empty())
+            team_->excuse_failures();
+        return outcome;
+    }
+
+    /* Peers that still wait in a call fail it, and so come to recover too. */
+    void give_up()
+    {
+        team_->abort("it has begun to recover");
+        team_->excuse_failures();
+    }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    bool supportsReconfigure() const override
+    {
+        return true;
+    }
+
+    c10d::ReconfigureHandle get_reconfigure_handle() const override
+    {
+        return Handles::make(std::to_string(getID()));
+    }
+
+    /* It blocks, as Gloo's does. If it fails, the group keeps its team. */
+    Handle reconfigure(const c10d::ReconfigureOptions &options) override
+    {
+        auto list = std::visit(
+            [](const auto &given) { return std::vector<std::string>(given.begin(), given.end()); },
+            options.handles);
+        if (!std::holds_alternative<decltype(list)>(options.handles))
+            std::ranges::sort(list);
+        Handles handles(list, get_reconfigure_handle(), options.uuid);
+        auto    team = std::make_shared<Team>(
+            [&](ucc_context_h context) { return handles.post(context); }, options_->group_name,
+            nullptr, limit(options.timeout.value_or(options_->timeout)));
+        enlist(team);
+        give_up();
+        team_->close();
+        const std::lock_guard lock(team_mutex_);
+        team_       = team;
+        rank_       = handles.rank;
+        size_       = handles.size;
+        configured_ = true;
+        job_ranks_.resize(size_);
+        std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
+        options_->global_ranks_in_group.clear();
+
+        auto done = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+        done->markCompleted(Tensors());
+        return c10d::Work::create_from_future(done);
+    }
+#endif
+
+    std::string ticket()
+    {
+        const auto lock = team_->use();
+        void      *bytes;
+        size_t     length;
+        check(tutti_team_ticket(team_->handle, &bytes, &length));
+        const std::shared_ptr<void> owner(bytes, free);
+        return {static_cast<char *>(bytes), length};
+    }
+
+    static double limit(Duration timeout)
+    {
+        return timeout != kNoTimeout ? seconds(timeout) : INFINITY;
     }
 
     /* Until the end, operations add their calls to one work, and return none. */
@@ -385,6 +537,20 @@ public:
     }
 
 private:
+    static void enlist(const std::shared_ptr<Team> &team)
+    {
+        const std::lock_guard lock(teams_mutex);
+        std::erase_if(teams, [](const auto &other) { return other.expired(); });
+        teams.push_back(team);
+    }
+
+    /* For a watchdog's thread, which may come during a reconfiguration. */
+    std::shared_ptr<Team> watched_team()
+    {
+        const std::lock_guard lock(team_mutex_);
+        return team_;
+    }
+
     /* ---- Checks ---- */
 
     template <typename Item> static const Item &only(const std::vector<Item> &items)
@@ -519,6 +685,8 @@ private:
 
     c10::intrusive_ptr<Work> new_work(Type type, const char *title, const Tensors &profiled)
     {
+        if (!configured_)
+            fail("a group with enable_reconfigure takes no call before it is reconfigured");
         if (!team_->handle || team_->is_inherited())
             fail(team_->handle ? "a forked child cannot use its parent's process group"
                                : "the process group has been destroyed");
@@ -536,8 +704,7 @@ private:
     {
         c10::intrusive_ptr<Work> work = batch_ ? batch_ : new_work(type, title, profiled);
         work->timeout = options.timeout >= Duration::zero() ? seconds(options.timeout)
-                        : options_->timeout != kNoTimeout   ? seconds(options_->timeout)
-                                                            : INFINITY;
+                                                            : limit(options_->timeout);
         {
             const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
             add_calls(*work);
@@ -553,9 +720,10 @@ private:
 
     const c10::intrusive_ptr<Options> options_;
     std::vector<uint32_t>             job_ranks_;
-    Bootstrap                         bootstrap_;
     std::shared_ptr<Team>             team_;
-    std::atomic<uint64_t>             works_ = 0;
+    std::mutex                        team_mutex_;
+    bool                              configured_ = true;
+    std::atomic<uint64_t>             works_      = 0;
     c10::intrusive_ptr<Work>          batch_;
 };
 

@@ -4,8 +4,7 @@
 
 #include "context.h"
 
-#include <c10/util/hash.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <random>
 #include <thread>
@@ -35,18 +34,16 @@ public:
             answer_all();
     }
 
-    /* Where some of our ranks can meet again. */
-    c10::intrusive_ptr<c10d::Store> store_for(const std::vector<int> &ranks) const
-    {
-        return c10::make_intrusive<c10d::PrefixStore>(
-            c10::str(prefix_, c10::sha1(c10::Join(",", ranks)).str()), store_);
-    }
-
     /* Its allgather blocks, which the library allows, since it calls it outside its lock. */
-    ucc_oob_coll_t oob()
+    ucc_team_h post(ucc_context_h context)
     {
-        const auto done = [](void *) { return UCC_OK; };
-        return {allgather, done, done, this, uint32_t(size_), uint32_t(rank_)};
+        const auto              done   = [](void *) { return UCC_OK; };
+        const ucc_team_params_t params = {
+            .mask = UCC_TEAM_PARAM_FIELD_OOB,
+            .oob  = {allgather, done, done, this, uint32_t(size_), uint32_t(rank_)}};
+        ucc_team_h team;
+        check(ucc_team_create_post(&context, 1, &params, &team));
+        return team;
     }
 
 private:

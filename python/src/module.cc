@@ -6,10 +6,55 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+namespace
+{
+
+/* Lets Ctrl-C end a wait. */
+void interrupt()
+{
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals())
+        throw py::error_already_set();
+}
+
+auto describe(const tutti::Outcome &outcome, tutti::Duration timeout)
+{
+    return std::tuple(tutti::Backend::from_outcome(outcome, timeout), outcome.lost, outcome.joined,
+                      outcome.step);
+}
+
+/* With `joiners` it is a grow. */
+auto recover(tutti::Backend &backend, uint64_t step, const std::vector<uint32_t> &excluded,
+             bool any_size, std::optional<uint32_t> joiners)
+{
+    if (!joiners)
+        backend.give_up();
+    return describe(backend.recover(joiners ? tutti_team_grow_post : tutti_team_shrink_post,
+                                    {.value      = step,
+                                     .excluded   = excluded.data(),
+                                     .n_excluded = uint32_t(excluded.size()),
+                                     .joiners    = joiners.value_or(0),
+                                     .flags      = any_size ? TUTTI_RECOVERY_ANY_SIZE : 0U},
+                                    interrupt),
+                    backend.getBackendOptions()->timeout);
+}
+
+auto join(const std::string &ticket, tutti::Duration timeout)
+{
+    const auto       context = tutti::share_context();
+    tutti_recovery_h recovery;
+    tutti::check(tutti_team_join_post(context.get(), ticket.data(), ticket.size(), 0, &recovery));
+    return describe(tutti::await_recovery(recovery, tutti::Backend::limit(timeout), interrupt),
+                    timeout);
+}
+
+} // namespace
+
 PYBIND11_MODULE(_backend, module)
 {
     using tutti::Backend;
-    using Options = Backend::GroupOptions;
+    using Options    = Backend::GroupOptions;
+    using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
     py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
         .def("__deepcopy__", [](const Options &options, const py::dict & /* memo */) {
@@ -19,18 +64,17 @@ PYBIND11_MODULE(_backend, module)
     /* Of a backend that can split, PyTorch also expects the two attributes. */
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def_property_readonly("options", &Backend::getBackendOptions)
-        .def("check", &Backend::check_health, py::call_guard<py::gil_scoped_release>())
+        .def("check", &Backend::check_health, WithoutGil())
+        .def("subset", &Backend::subset, WithoutGil())
+        .def("recover", recover, WithoutGil())
+        .def("ticket", [](Backend &backend) { return py::bytes(backend.ticket()); })
         .def("perform_nocolor_split", [](const Backend &, const py::object & /* device */) {});
 
-    module.def("create", [](const c10d::DistributedBackendOptions &group) {
-        const py::gil_scoped_release without_gil;
-        const auto                  &ranks = group.global_ranks_in_group;
-        return c10::make_intrusive<Backend>(
-            group.store, group.group_rank, group.group_size,
-            std::chrono::round<tutti::Duration>(std::chrono::duration<double>(group.timeout)),
-            group.group_id, std::vector<uint64_t>(ranks.begin(), ranks.end()));
-    });
+    py::register_exception<tutti::Dropped>(module, "Dropped", PyExc_RuntimeError);
+    module.def("create", Backend::from_store, WithoutGil());
+    module.def("unconfigured", Backend::unconfigured, WithoutGil());
+    module.def("join", join, WithoutGil());
     module.def("use_mappable_memory",
                [](bool on) { tutti::MappableAllocator::instance().enable(on); });
-    module.def("finish", Backend::finish_all, py::call_guard<py::gil_scoped_release>());
+    module.def("finish", Backend::finish_all, WithoutGil());
 }

@@ -30,13 +30,15 @@ public:
     /* Collectives come first, in their order. Then come sends and receives. */
     using Key = std::pair<bool, uint64_t>;
 
-    Team(const ucc_oob_coll_t &oob, const std::string &name, const uint32_t *job_ranks)
+    /* `post` starts the team on the process's context, or gives one that is made. */
+    Team(c10::function_ref<ucc_team_h(ucc_context_h)> post, const std::string &name,
+         const uint32_t *job_ranks, double seconds = INFINITY)
     {
-        const ucc_team_params_t params  = {.mask = UCC_TEAM_PARAM_FIELD_OOB, .oob = oob};
-        ucc_context_h           context = context_.get();
-        check(ucc_team_create_post(&context, 1, &params, &handle));
+        handle = post(context_.get());
         tutti_team_set_name(handle, name.c_str(), job_ranks);
-        if (tutti_team_wait(handle, INFINITY) != UCC_OK) {
+        if (tutti_team_wait(handle, seconds) == UCC_INPROGRESS)
+            tutti_team_abort(handle, "not all of the group's ranks have come within its timeout");
+        if (tutti_team_wait(handle, 0) != UCC_OK) {
             const std::string cause = tutti_last_error();
             ucc_team_destroy(handle);
             fail(cause);
@@ -142,6 +144,9 @@ public:
             }
         }).detach();
     }
+
+    /* The caller goes on without the results of calls that have failed late. */
+    void excuse_failures() { told_ = true; }
 
     void abort(const char *reason)
     {

@@ -9,6 +9,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+# A backend that is made already, for the next init_process_group.
+_handed_over: list[Any] = []
+# These come from _recovery.py, which imports PyTorch.
+_RECOVERY = ["DroppedError", "Recovery", "group_from_store", "grow", "join", "recover", "ticket"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _RECOVERY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("._recovery", __name__), name)
+
 
 def start() -> None:
     """`import torch` ends by calling this."""
@@ -79,4 +90,12 @@ def _finish(backend: ModuleType) -> None:
 
 
 def _create(group: Any, _options: Any) -> Any:
-    return _load().create(group)
+    if _handed_over:
+        return _handed_over.pop()
+    ranks, timeout, name = group.global_ranks_in_group, group.timeout, group.group_id
+    if getattr(group, "enable_reconfigure", False):
+        return _load().unconfigured(group.group_rank, group.group_size, timeout, name)
+    world = importlib.import_module("._recovery", __name__).recovered_world()
+    if world:
+        return world.subset(ranks or [*range(group.group_size)], timeout, name)
+    return _load().create(group.store, group.group_rank, group.group_size, timeout, name, ranks)
