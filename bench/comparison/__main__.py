@@ -13,7 +13,7 @@ from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-from . import report
+from . import recovery, report
 from .cells import FLOAT32, Stage, Table, cross, parse_size
 from .contenders import CONTENDERS, Contender, Places, forced
 from .modes import MAIN, MODES, OTHERS, Mode, Series
@@ -55,14 +55,15 @@ def expression(text: str) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
+    purposes = {name: mode.purpose for name, mode in MODES.items()} | {"recovery": recovery.PURPOSE}
     parser = argparse.ArgumentParser(
         prog="bench/compare",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         description="Times Tutti, its peers and the floor side by side. Lists take commas.",
-        epilog="modes:\n" + "\n".join(f"  {n:16} {mode.purpose}" for n, mode in MODES.items()),
+        epilog="modes:\n" + "\n".join(f"  {n:16} {purpose}" for n, purpose in purposes.items()),
     )
     add = parser.add_argument
-    add("mode", nargs="?", default="cells", choices=MODES, metavar="MODE", help="default: cells")
+    add("mode", nargs="?", default="cells", choices=purposes, metavar="MODE", help="default: cells")
     add("-p", "--prefix", type=Path, help="an installed Tutti or a build folder (default: build)")
     add("--before", type=Path, metavar="PREFIX", help="another Tutti, for the contender 'before'")
     add("-n", "--ranks", type=listed(Stage.parse), help="such as 2,4,8, or layouts: 2x4,3+1")
@@ -167,11 +168,16 @@ def we_failed(table: Table) -> bool:
 
 def main() -> int:
     options = parse_arguments()
-    mode = MODES[options.mode]
     prefix = (options.prefix or options.build).resolve()
     before = (options.before or prefix).resolve()
     mpis = options.ompi, options.mpich, options.impi
     places = Places(prefix, *mpis, options.timers, options.python, before, options.nccl)
+    record = Record(options.out or options.build / f"compare-{options.mode}")
+    if options.mode == "recovery":
+        sound = recovery.compare(options, places, record.say)
+        Path(f"{record.stem}.txt").write_text(record.text)
+        return int(not sound)
+    mode = MODES[options.mode]
     all_series = chosen_series(mode, options)
     if not all_series:
         sys.exit(f"bench/compare: no table of '{options.mode}' has '{options.tables}' in its title")
@@ -181,7 +187,6 @@ def main() -> int:
         options.patience or mode.rules.patience,
     )
     gpu = any(series.memory != "host" for series in all_series)
-    record = Record(options.out or options.build / f"compare-{options.mode}")
     for sign in (signal.SIGTERM, signal.SIGINT):
         signal.signal(sign, lambda number, _: sys.exit(128 + number))
 

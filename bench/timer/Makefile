@@ -32,6 +32,14 @@ timer-streams: streams.c
 	$(CC) $(FLAGS) -isystem $(NCCL)/include -o $@ $< $(NCCL)/lib/libnccl.so.2 \
 		-L$(CUDA)/../lib64/stubs -lcuda -Wl,--allow-shlib-undefined
 
+# These take TUTTI=PREFIX too.
+survivors: survivor-tutti survivor-ompi
+survivor-tutti: survivor.o board.o session.o tool.o $(filter gpu%,$(LOOP))
+	$(CC) -o $@ $^ $(TUTTI)/lib/libucc.so.1 -Wl,--allow-shlib-undefined -lm
+survivor-ompi: survivor.c tool.o
+	$(CC) $(FLAGS) -DSURVIVOR_MPI -isystem $(OMPI)/include -o $@ $< tool.o $(OMPI)/lib/libmpi.so \
+		-Wl,--allow-shlib-undefined -lm
+
 floor.o: FLAGS += -O3 -march=native
 ompi.o: mpi.c
 	$(CC) $(FLAGS) -isystem $(OMPI)/include -c -o $@ $<
