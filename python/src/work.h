@@ -309,9 +309,13 @@ private:
     /* A message's peer may not know its size or its tag, and a barrier holds the host. */
     bool enqueue(bool async)
     {
-        if (!stream_ || !one_stream_ || is_message_ || has_barrier_ ||
-            DriverStream(*stream_).advice(requests_) <
-                (async ? TUTTI_ADVICE_ENQUEUE : TUTTI_ADVICE_IN_LINE))
+        if (!stream_ || !one_stream_ || is_message_ || has_barrier_)
+            return false;
+        /* Ranks that take turns on a GPU save a switch by a post, unless a kernel makes it anyway.
+         */
+        if (const tutti_advice_t advice = DriverStream(*stream_).advice(requests_);
+            advice == TUTTI_ADVICE_POST ||
+            (advice == TUTTI_ADVICE_IN_LINE && (async || stream_->query())))
             return false;
         const c10::Stream  stream = async ? team_->async_stream_after(*stream_, true) : *stream_;
         const DriverStream driver(stream);

@@ -133,9 +133,11 @@ def test_a_small_call_waits_for_no_peer(rank, size, store, device):
     tensor = place(values(rank, 99), device)
     set_up(device)
     store.wait(["made"] * rank)
-    dist.all_reduce(tensor)
-    dist.all_reduce(tensor)
+    with late_stream(device):
+        dist.all_reduce(tensor)
+        dist.all_reduce(tensor)
     store.set("made", "")
+    settle(device)
     same(tensor, 2 * (values(0, 99) + values(1, 99)))
 
 

@@ -184,7 +184,7 @@ void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t
         team->context->arena + (size_t)__builtin_ctzll(next) * SHM_BLOCK_BYTES + arena_skew(call);
     /* Our own block stays out of the window. Each line too many delays the reads that follow. */
     const bool   gapped = (call->type & SHM_PERSONAL) && bytes == call->bytes && !call->src.spans;
-    const size_t gap    = gapped ? call->src.block_bytes : 0, before = call->rank * gap;
+    const size_t gap = gapped ? call->src.block_bytes : 0, before = call->rank * gap;
     arena_prefetch(window, before);
     arena_prefetch(window + before + gap, bytes - before - gap);
 }
