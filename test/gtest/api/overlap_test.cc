@@ -121,9 +121,10 @@ TEST_P(Overlap, APipelineOfRandomCallsIsRight)
 
 TEST_P(Overlap, TenThousandCallsMayBeOpen)
 {
-    /* Ordered calls run 16 at a time, and a third rank would wait for a core before each 16. */
+    /* Ordered calls run 16 at a time, and a third rank would wait for a core before each 16.
+     * Under a sanitizer on busy cores, the last call may wait longer than the usual minute. */
     for (const bool tagged : {false, true})
-        job_of(tagged ? 3 : 2).run([&](Rank &rank) {
+        job_of(tagged ? 3 : 2).env("UCC_LATE_WARNING", "600s").run([&](Rank &rank) {
             std::vector<int64_t>        values(10000);
             std::vector<ucc_coll_req_h> requests(values.size());
             for (const unsigned i : Random(tagged ? rank.id : 0).order(values.size())) {
