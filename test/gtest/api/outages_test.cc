@@ -402,6 +402,27 @@ TEST_F(Outages, WithinUcxsHandshakeAreSeenToo)
     });
 }
 
+/* The ranks poll in turns, so that rank 1 leaves at each step of rank 0's first connection. */
+TEST_F(Outages, ARankMayLeaveWhileAPeerConnects)
+{
+    for (unsigned turns = 2; turns <= 6; turns += 2) {
+        Job job       = job_over({0, 1});
+        job.may_print = true;
+        job.run_bare([&](Rank &rank) {
+            ASSERT_OK(rank.open_context());
+            ASSERT_OK(rank.id ? UCC_OK : rank.post_team(rank.by_map({0, 1}), &rank.world));
+            for (unsigned turn = 0; turn < turns; turn++) {
+                rank.poll_for(turn % 2 == rank.id ? 0.03 : 0);
+                rank.meet(false);
+            }
+            if (rank.id == 1)
+                return rank.close();
+            usleep(200000);
+            EXPECT_GT(UCC_OK, rank.wait_team(&rank.world));
+        });
+    }
+}
+
 /* TCP's own backoff would retry after 3.1 s and then only after 6.3 s, which is too late. */
 TEST_F(Outages, ShorterThanTheTimeoutCostOnlyTimeAndOneWarning)
 {

@@ -416,21 +416,44 @@ void ucp_peer_divert(void *context, tutti_peer_t *peer)
         ucp_abandon(context, peer, false);
 }
 
-void ucp_drain(ucp_state_t *state)
+/* Frees the request. Returns whether it has ended in time. */
+static bool ucp_await(ucp_state_t *state, void *request, double end)
+{
+    while (ucp_request_check_status(request) == UCS_INPROGRESS && tutti_now() < end) {
+        if (!ucp_progress(state))
+            sched_yield();
+    }
+    const bool ended = ucp_request_check_status(request) != UCS_INPROGRESS;
+    ucp_request_free(request);
+    return ended;
+}
+
+/* A peer may be connecting to us just now. UCX answers it on an endpoint of its own, and 1.13
+ * aborts if the worker goes with that answer queued. Each poll may bring another such peer. */
+static bool ucp_finish_handshakes(ucp_state_t *state, double end)
+{
+    for (unsigned i = 0; i < state->n_networks && state->uses_tcp && tutti_now() < end;) {
+        void *flush = ucp_worker_flush_nbx(state->networks[i].worker, &(ucp_request_param_t){0});
+        if (UCS_PTR_IS_PTR(flush) && !ucp_await(state, flush, end))
+            return false;
+        i = UCS_PTR_IS_PTR(flush) ? 0 : i + 1;
+    }
+    return true;
+}
+
+bool ucp_drain(ucp_state_t *state)
 {
     const double end = tutti_now() + UCP_CLOSE_SECONDS;
 
     for (ucp_closing_t *closing; (closing = SLIST_FIRST(&state->closings));) {
-        while (ucp_request_check_status(closing->request) == UCS_INPROGRESS && tutti_now() < end) {
-            if (!ucp_progress(state))
-                sched_yield();
-        }
-        ucp_request_free(closing->request);
+        ucp_await(state, closing->request, end);
         SLIST_REMOVE_HEAD(&state->closings, entry);
         free(closing);
     }
     /* UCX aborts if a worker goes while it has a copy from a local peer queued. */
     while (!LIST_EMPTY(&state->transfers) && tutti_now() < end && ucp_progress(state))
         ;
+    const bool settled = ucp_finish_handshakes(state, end);
     ucp_abandon(state, NULL, true);
+    return settled;
 }

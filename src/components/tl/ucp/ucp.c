@@ -351,9 +351,9 @@ static void ucp_context_destroy(void *context)
     ucp_check_end(state);
     ucp_links_destroy(state->links);
     route_close(state);
-    ucp_drain(state);
+    const bool settled = ucp_drain(state);
     free(state->card);
-    for (unsigned i = 0; i < state->n_networks; i++) {
+    for (unsigned i = 0; i < state->n_networks && settled; i++) {
         ucp_worker_destroy(state->networks[i].worker);
         ucp_cleanup(state->networks[i].context);
     }

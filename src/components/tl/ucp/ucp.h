@@ -83,7 +83,8 @@ ucs_status_t ucp_listen(ucp_network_t *network);
 ucs_status_t ucp_open_worker(ucp_context_h context, ucp_worker_h *worker);
 void         ucp_check_end(ucp_state_t *state);
 
-/* Lets closing endpoints finish, and ends all messages. */
-void ucp_drain(ucp_state_t *state);
+/* Lets closing endpoints finish, and ends all messages. Returns false if a peer has stopped within
+ * its handshake, so that the workers cannot be destroyed. */
+bool ucp_drain(ucp_state_t *state);
 
 #endif
