@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from xml.etree import ElementTree
 
+CAUSE_LETTERS = 1500
+
 
 @cache
 def succeeds(*command: str) -> bool:
@@ -67,34 +69,42 @@ EXCUSES: dict[str, Callable[[], bool]] = {
 }
 
 
-def tally(status: Path) -> Counter[str]:
+def tally(status: Path, skips: dict[str, list[str]], failures: list[str]) -> Counter[str]:
     counts: Counter[str] = Counter()
     report = status.with_suffix(".xml")
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
         name = f"{status.stem}: {case.get('classname')}.{case.get('name')}"
         skip = case.find("skipped")
-        if case.find("failure") is not None or case.find("error") is not None:
+        faults = [*case.iter("failure"), *case.iter("error")]
+        if faults:
             counts["failed"] += 1
-            print(f"FAILED {name}")
+            failures.append(f"FAILED {name}: {faults[0].get('message', '')[:CAUSE_LETTERS]}")
         elif skip is not None:
             reason = " ".join(skip.get("message", "").split())
             if any(re.search(words, reason) and holds() for words, holds in EXCUSES.items()):
                 counts["skipped"] += 1
-                print(f"skipped {name}: {reason}")
+                skips.setdefault(reason, []).append(name)
             else:
                 counts["failed"] += 1
-                print(f"FAILED {name}: this machine should not skip it: {reason}")
+                failures.append(f"FAILED {name}: this machine should not skip it: {reason}")
         elif case.get("status") != "notrun":  # A disabled test, which another one starts.
             counts["passed"] += 1
     code = int(status.read_text())
     if not counts["failed"] and (code or not counts["passed"]):
         counts["failed"] += 1
-        print(f"FAILED {status.stem}: exit status {code} after {counts['passed']} passes")
+        failures.append(f"FAILED {status.stem}: exit status {code} after {counts['passed']} passes")
     return counts
 
 
 def main(results: Path) -> int:
-    total = sum(map(tally, sorted(results.glob("*.status"))), Counter[str]())
+    skips: dict[str, list[str]] = {}
+    failures: list[str] = []
+    statuses = sorted(results.glob("*.status"))
+    total = sum((tally(status, skips, failures) for status in statuses), Counter[str]())
+    for reason, names in skips.items():
+        print(f"skipped {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}")
+    for failure in failures:
+        print(failure)
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
     return int(bool(total["failed"]))
 
