@@ -108,6 +108,13 @@ public:
         return *async_stream_;
     }
 
+    /* The error of a call whose wait has returned already. */
+    ucc_status_t late_status()
+    {
+        const auto lock = use();
+        return handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
+    }
+
     /* Returns whether a call has failed after its wait, and `always` or nobody has been told. */
     bool read_health(bool always = true)
     {
@@ -178,12 +185,6 @@ public:
     const std::shared_ptr<Futures> futures = std::make_shared<Futures>();
 
 private:
-    ucc_status_t late_status()
-    {
-        const auto lock = use();
-        return handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
-    }
-
     /* Moves `key` on to the next operation. At the end, its number is 0. */
     c10::intrusive_ptr<Operation> next(Key &key)
     {

@@ -396,6 +396,8 @@ private:
     {
         tutti_mark_t end;
         for (const auto since = Clock::now(); enqueued_ && to_the_end && !event_has_come();) {
+            if (team_->late_status() < 0) /* Its stream may never come to it. */
+                break;
             if (seconds(Clock::now() - since) >= most)
                 return false;
             std::this_thread::sleep_for(50us);

@@ -6,6 +6,7 @@
 #include "core/config/quota.h"
 #include "core/context.h"
 #include "core/fault/watchdog.h"
+#include "core/mem/buffers.h"
 #include "core/recovery/recovery.h"
 #include "core/team/setup.h"
 #include "core/team/team.h"
@@ -292,12 +293,10 @@ static void progress_wait(const progress_goal_t *goal, double seconds)
     ucc_context_h context = goal->team->context;
     if (!progress_is_open(goal) || context->forked)
         return;
-    const double        end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
-    double              idle_since = 0;
-    const tutti_call_t *call       = goal->request ? &goal->request->call : NULL;
-    const bool          on_gpu     = call && (call->src.mem_type != UCC_MEMORY_TYPE_HOST ||
-                                 call->dst.mem_type != UCC_MEMORY_TYPE_HOST);
-    const double        patience   = on_gpu ? PROGRESS_GPU_SPIN_SECONDS : PROGRESS_SPIN_SECONDS;
+    const double end        = isinf(seconds) ? INFINITY : tutti_now() + seconds;
+    double       idle_since = 0;
+    const bool   on_gpu     = goal->request && tutti_buffers_on_gpu(&goal->request->call);
+    const double patience   = on_gpu ? PROGRESS_GPU_SPIN_SECONDS : PROGRESS_SPIN_SECONDS;
 
     progress_count_waiter(context, true);
     for (double left = seconds; left >= 0 && progress_is_open(goal);) {

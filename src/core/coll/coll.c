@@ -26,8 +26,7 @@ static ucc_status_t coll_read(const ucc_coll_args_t *args, ucc_team_h team,
     ucc_status_t status = tutti_args_read(request, args);
     if (TUTTI_UNLIKELY(status != UCC_OK) || (status = tutti_request_route(request)) != UCC_OK)
         return status;
-    if (TUTTI_UNLIKELY(request->call.src.mem_type != UCC_MEMORY_TYPE_HOST ||
-                       request->call.dst.mem_type != UCC_MEMORY_TYPE_HOST))
+    if (TUTTI_UNLIKELY(tutti_buffers_on_gpu(&request->call)))
         team->saw_gpu = true;
     team->fast &= !team->saw_gpu;
     if (TUTTI_UNLIKELY(request->tagged) && !(request->sequence = tutti_sequence_for(team, args)))

@@ -101,7 +101,7 @@ static bool enqueue_is_behind(const tutti_request_t *request)
              earlier->packing || tutti_buffers_conflict(&earlier->call, &request->call)))
             return true;
     }
-    return false;
+    return tutti_enqueued_host_needs_gpu(request);
 }
 
 /* A peer that has posted the call may never set its GPU up. */

@@ -4,6 +4,7 @@
 
 #include "core/coll/transfer.h"
 #include "core/hooks.h"
+#include "core/mem/buffers.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -54,6 +55,11 @@ static ucc_status_t enqueued_say(ucc_team_h team, const tutti_stream_fault_t *fa
                                 " bytes, but %s sends %" PRIu64 "%s",
                                 rank, fault->ours[1], peer.text, fault->theirs[1], tags);
     case TUTTI_STREAM_TIMED_OUT:
+        if (fault->peer == fault->rank)
+            return tutti_team_error(team, UCC_ERR_TIMED_OUT,
+                                    "an enqueued call has timed out after %g s: the stream of "
+                                    "rank %u has not come to it",
+                                    (double)fault->ours[0] * 1e-9, rank);
         return tutti_team_error(team, UCC_ERR_TIMED_OUT,
                                 "an enqueued call has timed out after %g s: rank %u waited for %s",
                                 (double)fault->ours[0] * 1e-9, rank, peer.text);
@@ -147,8 +153,20 @@ ucc_status_t tutti_enqueued_launch(tutti_request_t *request, const tutti_stream_
     return UCC_OK;
 }
 
+bool tutti_enqueued_host_needs_gpu(const tutti_request_t *request)
+{
+    for (const tutti_request_t *earlier         = TAILQ_FIRST(&request->team->ordered);
+         earlier && earlier != request; earlier = TAILQ_NEXT(earlier, entry)) {
+        if (!tutti_enqueued_is_launched(earlier) && tutti_buffers_on_gpu(&earlier->call))
+            return true;
+    }
+    return false;
+}
+
 static ucc_status_t enqueued_join(tutti_request_t *request)
 {
+    if (tutti_enqueued_host_needs_gpu(request))
+        return UCC_INPROGRESS;
     ucc_team_h          team = request->team;
     tutti_stream_call_t call =
         tutti_enqueued_describe(request, request->call.seq, request->history);

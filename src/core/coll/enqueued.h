@@ -42,6 +42,10 @@ static inline bool tutti_enqueued_is_launched(const tutti_request_t *request)
     return request->trigger.ahead == TUTTI_AHEAD_ENQUEUED;
 }
 
+/* Whether the host has yet to end a GPU call before this one. Its driver calls may wait for every
+ * kernel, and ours would wait for peers that come to it only after that call. */
+bool tutti_enqueued_host_needs_gpu(const tutti_request_t *request);
+
 /* Launches a prepared call with the marks that it names, which lie in the request's trigger. */
 ucc_status_t tutti_enqueued_launch(tutti_request_t *request, const tutti_stream_call_t *call,
                                    void *stream);

@@ -27,6 +27,11 @@ static TUTTI_INLINE bool tutti_buffers_plain(tutti_call_t *call)
     return true;
 }
 
+static inline bool tutti_buffers_on_gpu(const tutti_call_t *call)
+{
+    return call->src.mem_type != UCC_MEMORY_TYPE_HOST || call->dst.mem_type != UCC_MEMORY_TYPE_HOST;
+}
+
 /* Whether the input and the output overlap, other than as they would in place. */
 bool tutti_buffers_clash(const tutti_call_t *call);
 

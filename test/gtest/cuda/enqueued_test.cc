@@ -324,6 +324,30 @@ TEST_P(CudaEnqueued, EachRankMayPostOrEnqueueEachCall)
     });
 }
 
+/* The host's path loads a kernel, which waits for all streams. A kernel of the later call would
+ * keep it from that, and wait for a peer that starts the later call only after the earlier ones. */
+TEST_P(CudaEnqueued, AKernelDoesNotOvertakeAGpuCallThatTheHostRuns)
+{
+    run(job(2), [](Rank &rank) {
+        GpuMemory             memory;
+        std::list<Collective> posted;
+        Collective            last(small_sum, rank.world, memory, memory);
+        set_up(rank);
+        for (unsigned k = 0; k < 3; k++)
+            posted.emplace_back(large_sum, rank.world, memory, memory);
+        for (unsigned turn = 2; turn-- > 0; rank.meet(false))
+            for (Collective &call : posted)
+                ASSERT_OK(turn == rank.id ? call.start() : UCC_OK);
+        ASSERT_OK(rank.id ? enqueue(rank.world, last.args) : last.start());
+        for (Collective &call : posted) {
+            ASSERT_OK(call.finish(rank));
+            EXPECT_TRUE(call.correct());
+        }
+        ASSERT_OK(rank.id ? outcome(rank.world) : last.finish(rank));
+        EXPECT_TRUE(last.correct());
+    });
+}
+
 TEST_P(CudaEnqueued, CallsOnTwoStreamsRunInTheirOrder)
 {
     run(job(2), [](Rank &rank) {
@@ -443,6 +467,25 @@ TEST_P(CudaEnqueued, ALivePeerIsAwaitedUntilTheTimeout)
 {
     expect_replay_to_fail(
         noisy(job(2)), 0.3, [](Rank &) {}, UCC_ERR_TIMED_OUT, "after 0.3 s");
+}
+
+TEST_P(CudaEnqueued, ACallTimesOutIfItsStreamNeverComesToIt)
+{
+    run(noisy(job(2)), [](Rank &rank) {
+        GpuMemory  memory;
+        Collective call(small_sum, rank.world, memory, memory);
+        set_up(rank);
+        call.args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
+        call.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
+        call.args.timeout = 0.3;
+        const Obstacle kernel;
+        ASSERT_OK(enqueue(rank.world, call.args));
+        EXPECT_GT(UCC_OK, tutti_team_wait(rank.world.handle, INFINITY));
+        EXPECT_TRUE(mentions(tutti_last_error(), {"after 0.3 s", "has not come to it"}));
+        rank.meet();
+        kernel.end();
+        gpu_wait();
+    });
 }
 
 TEST_P(CudaEnqueued, ALatePeerIsNamedAndTheCallGoesOn)

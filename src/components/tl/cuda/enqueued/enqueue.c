@@ -144,6 +144,10 @@ static ucc_status_t enqueue_collective(cuda_group_t *group, const tutti_stream_c
     }
     if (status == UCC_OK)
         status = enqueue_launch(group, stream, blocks, &described);
+    if (status == UCC_OK && described.team.ticket) { /* Partner: monitor_watch_stream. */
+        cuda_store(&group->timeout, described.timeout);
+        cuda_store(&group->ticket, described.team.ticket);
+    }
     if (status == UCC_OK && (src.foreign || dst.foreign))
         status = group->ops->unstage(group->launcher, stream);
     return status == UCC_OK && what->end ? group->ops->mark(group->launcher, stream, what->end)
@@ -351,7 +355,7 @@ ucc_status_t cuda_stream_enqueue(void *team, const tutti_stream_call_t *calls, s
 bool cuda_stream_busy(void *team)
 {
     cuda_group_t *group = ((cuda_team_t *)team)->group;
-    if (!group || !group->launcher || group->faulted)
+    if (!group || !group->launcher || group->faulted || group->stalled)
         return false;
     const ucc_status_t status = group->ops->test(group->launcher);
     if (status < 0) {

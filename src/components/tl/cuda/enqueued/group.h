@@ -91,8 +91,10 @@ typedef struct cuda_group {
     const tutti_peer_t *peers[GPU_MAX_RANKS];
     sem_t               closing;
     _Atomic double      stop_at, late_after;
-    atomic_uint         late;      /* Ranks for which a kernel has waited longer than that, */
-    unsigned            said_late; /* and which we have named. */
+    atomic_uint         late;            /* Ranks for which a kernel has waited longer than that, */
+    unsigned            said_late;       /* and which we have named. */
+    uint64_t            ticket, timeout; /* Of our last collective outside graphs. */
+    atomic_bool         stalled;         /* Its stream has not come to one within its timeout. */
     pthread_t           monitor;
 } cuda_group_t;
 

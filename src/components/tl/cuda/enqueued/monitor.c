@@ -15,6 +15,8 @@ typedef struct monitor_view {
     uint64_t waits[GPU_MAX_RANKS], arrived;
     unsigned gone;
     double   arrived_at;
+    uint64_t ticket, timeout; /* Of the open call that is due first, as far as we have seen. */
+    double   due_at;
 } monitor_view_t;
 
 static void monitor_open_gates(const cuda_group_t *group)
@@ -49,6 +51,27 @@ void cuda_monitor_report_gone(cuda_group_t *group, uint32_t rank)
         NULL);
 }
 
+/* A kernel times its own wait, but only once it runs. An earlier one may never end. */
+static void monitor_watch_stream(cuda_group_t *group, monitor_view_t *view, bool runs, double now)
+{
+    gpu_page_rank_t *ours    = &group->page->ranks[group->rank];
+    const uint64_t   ticket  = cuda_load(&group->ticket);
+    const uint64_t   timeout = cuda_load(&group->timeout), ended = cuda_load(&ours->ended);
+    const double     due_at = now + (double)timeout * 1e-9;
+    if (view->ticket <= ended || due_at < view->due_at) {
+        view->ticket  = ticket;
+        view->timeout = timeout;
+        view->due_at  = due_at;
+    } else if (now > view->due_at && !runs && !group->stalled) {
+        cuda_group_stop(group,
+                        (tutti_stream_fault_t){TUTTI_STREAM_TIMED_OUT, .peer = group->rank,
+                                               .ours = {view->timeout}},
+                        NULL);
+        cuda_store(&ours->failed, 1);
+        group->stalled = true;
+    }
+}
+
 /* A rank may have done its part and then gone. So it counts only if we still wait a look later. */
 static void monitor_look(cuda_group_t *group, monitor_view_t *view)
 {
@@ -61,6 +84,7 @@ static void monitor_look(cuda_group_t *group, monitor_view_t *view)
         view->arrived_at = now;
     view->arrived = arrived;
     unsigned late = 0;
+    bool     runs = false;
 
     for (uint32_t rank = 0; rank < group->size; rank++) {
         const uint64_t waits   = cuda_load(&ours->waits[rank]);
@@ -71,6 +95,7 @@ static void monitor_look(cuda_group_t *group, monitor_view_t *view)
         late |= (unsigned)((gated || waits != view->waits[rank]) && waited > group->late_after)
                 << rank;
         view->waits[rank] = waits;
+        runs |= awaited;
         if (awaited && view->gone >> rank & 1)
             cuda_monitor_report_gone(group, rank);
         else if (awaited && cuda_monitor_is_gone(group, rank))
@@ -84,6 +109,7 @@ static void monitor_look(cuda_group_t *group, monitor_view_t *view)
             view->waits[rank] = cuda_load(&ours->waits[rank]);
     }
     group->late = late;
+    monitor_watch_stream(group, view, runs, now);
     if (now > group->stop_at)
         cuda_group_stop(group, (tutti_stream_fault_t){TUTTI_STREAM_LEFT, .peer = group->rank},
                         NULL);
