@@ -42,7 +42,7 @@ EXTRA_PROGRAMS  =
 BUILT_SOURCES   =
 EXTRA_DIST      = .ci .clang-format .clang-tidy CHANGELOG.md LICENSE MANIFEST.in autogen.sh \
 	config/exports.map config/ucc.pc.in config/ucc-config.cmake.in docs examples pyproject.toml \
-	python scripts setup.py test/.clang-tidy test/conftest.py test/docs test/fuzz \
+	python scripts setup.py test/.clang-tidy test/bootstrap test/conftest.py test/docs test/fuzz \
 	test/mcast/guest test/mcast/test_multicast.py test/mpi test/package test/plans/plot.py \
 	test/plans/test_machines.py test/recovery test/requirements.txt test/shm/test_counts.py test/tally.py \
 	test/test_tally.py test/tools test/torch

@@ -1,4 +1,4 @@
-/* The allgather through PyTorch's store, by which a group's ranks exchange their addresses. */
+/* Gives each of a group's ranks the next one's address, through PyTorch's store. */
 #ifndef TUTTI_TORCH_BOOTSTRAP_H
 #define TUTTI_TORCH_BOOTSTRAP_H
 
@@ -23,7 +23,7 @@ public:
         : store_(std::move(store)), rank_(rank), size_(size), timeout_(timeout)
     {
         std::random_device random;
-        prefix_ = c10::str(random(), '.', random(), '/');
+        prefix_ = c10::str(uint64_t(random()) << 32 | random() | 1, '/');
         store_->set(c10::str("hello/", rank_), prefix_);
         if (rank_ != 0) {
             store_->wait({prefix_ + "answer"}, timeout_);
@@ -34,15 +34,13 @@ public:
             answer_all();
     }
 
-    /* Its allgather blocks, which the library allows, since it calls it outside its lock. */
+    /* Its exchange blocks, which the library allows, since it calls it outside its lock. */
     ucc_team_h post(ucc_context_h context)
     {
-        const auto              done   = [](void *) { return UCC_OK; };
-        const ucc_team_params_t params = {
-            .mask = UCC_TEAM_PARAM_FIELD_OOB,
-            .oob  = {allgather, done, done, this, uint32_t(size_), uint32_t(rank_)}};
-        ucc_team_h team;
-        check(ucc_team_create_post(&context, 1, &params, &team));
+        const tutti_ring_t ring = {exchange, this, uint32_t(rank_), uint32_t(size_),
+                                   std::stoull(prefix_)};
+        ucc_team_h         team;
+        check(tutti_team_ring_post(context, &ring, &team));
         return team;
     }
 
@@ -73,26 +71,25 @@ private:
                     store_->set(std::string(names[rank].begin(), names[rank].end()) + "answer",
                                 prefix_);
             answered = names;
-            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+            /* Each look costs the store a key for each rank. */
+            std::this_thread::sleep_for(std::chrono::microseconds(1000 + 50 * size_));
         }
     }
 
-    void exchange(const uint8_t *mine, uint8_t *all, size_t bytes)
+    static ucc_status_t exchange(void *self, const void *ours, size_t bytes, const void **next,
+                                 size_t *next_bytes)
     {
-        const auto names = keys(c10::str(prefix_, "round", rounds_++, '/'));
-        store_->set(names[rank_], std::vector<uint8_t>(mine, mine + bytes));
-        store_->wait(names, timeout_);
-        for (const std::vector<uint8_t> &block : store_->multiGet(names)) {
-            TORCH_CHECK(block.size() == bytes, "a rank's address has another length");
-            all = std::copy(block.begin(), block.end(), all);
-        }
-    }
-
-    static ucc_status_t allgather(void *mine, void *all, size_t bytes, void *self, void **request)
-    {
-        Bootstrap &bootstrap = *static_cast<Bootstrap *>(*request = self);
+        Bootstrap  &bootstrap = *static_cast<Bootstrap *>(self);
+        const auto  stem      = bootstrap.prefix_ + "address/";
+        const auto  name      = stem + std::to_string((bootstrap.rank_ + 1) % bootstrap.size_);
+        const auto *first     = static_cast<const uint8_t *>(ours);
         try {
-            bootstrap.exchange(static_cast<uint8_t *>(mine), static_cast<uint8_t *>(all), bytes);
+            bootstrap.store_->set(stem + std::to_string(bootstrap.rank_),
+                                  std::vector<uint8_t>(first, first + bytes));
+            bootstrap.store_->wait({name}, bootstrap.timeout_);
+            bootstrap.next_ = bootstrap.store_->get(name);
+            *next           = bootstrap.next_.data();
+            *next_bytes     = bootstrap.next_.size();
             return UCC_OK;
         } catch (...) {
             bootstrap.failure = std::current_exception();
@@ -104,10 +101,10 @@ private:
     const int                             rank_, size_;
     const std::chrono::milliseconds       timeout_;
     std::string                           prefix_;
-    unsigned                              rounds_ = 0;
+    std::vector<uint8_t>                  next_;
 
 public:
-    std::exception_ptr failure; /* Why the allgather has failed. */
+    std::exception_ptr failure; /* Why the exchange has failed. */
 };
 
 } // namespace tutti

@@ -99,8 +99,6 @@ libucc_sources += \
 	src/core/objects/team.h \
 	src/core/progress.c \
 	src/core/recovery/joiner.c \
-	src/core/recovery/mail.c \
-	src/core/recovery/mail.h \
 	src/core/recovery/member.c \
 	src/core/recovery/recovery.c \
 	src/core/recovery/recovery.h \
@@ -108,6 +106,8 @@ libucc_sources += \
 	src/core/report.c \
 	src/core/team/abort.c \
 	src/core/team/create.c \
+	src/core/team/ring.c \
+	src/core/team/ring.h \
 	src/core/team/service.c \
 	src/core/team/service.h \
 	src/core/team/setup.c \
@@ -117,6 +117,8 @@ libucc_sources += \
 	src/core/team/team.h \
 	src/core/wireup/descriptors.c \
 	src/core/wireup/descriptors.h \
+	src/core/wireup/directory.c \
+	src/core/wireup/directory.h \
 	src/core/wireup/doorbell.c \
 	src/core/wireup/doorbell.h \
 	src/core/wireup/fdpass.c \
@@ -125,6 +127,8 @@ libucc_sources += \
 	src/core/wireup/keepalive.h \
 	src/core/wireup/label.c \
 	src/core/wireup/label.h \
+	src/core/wireup/mail.c \
+	src/core/wireup/mail.h \
 	src/core/wireup/match.c \
 	src/core/wireup/match.h \
 	src/core/wireup/members.c \
@@ -144,3 +148,10 @@ libucc_sources += \
 
 check_PROGRAMS += test/recovery/simulation
 test_recovery_simulation_SOURCES = test/recovery/simulation.c src/core/consensus/consensus.c
+
+check_PROGRAMS += test/bootstrap/count_team test/bootstrap/libucc_tl_count.so
+test_bootstrap_count_team_SOURCES = test/bootstrap/count_team.c
+test_bootstrap_count_team_LDADD   = $(LIBUCC)
+test_bootstrap_libucc_tl_count_so_SOURCES = test/bootstrap/network.c test/bootstrap/network.h
+test_bootstrap_libucc_tl_count_so_LDADD   = $(LIBUCC)
+test_bootstrap_libucc_tl_count_so_LDFLAGS = $(LINK_PLUGIN)

@@ -73,6 +73,7 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
         (status = tutti_recoveries_open(context)) != UCC_OK ||
         (status = tutti_trace_open(context)) != UCC_OK)
         return status;
+    tutti_mail_open(&context->mail, context);
     if (params->mask & UCC_CONTEXT_PARAM_FIELD_OOB) {
         context->n_endpoints = params->oob.n_oob_eps;
         if (!(context->endpoints = calloc(context->n_endpoints, sizeof(tutti_proc_t *))))
@@ -108,6 +109,7 @@ void tutti_context_close(ucc_context_h context)
     tutti_runs_free(context);
     tutti_control_free(context);
     tutti_recoveries_free(context);
+    tutti_mail_free(&context->mail);
     tutti_messages_free(context);
     tutti_procs_free(context);
     tdestroy(context->setup_counts, free);

@@ -52,6 +52,8 @@ const struct tutti_failed_setup *tutti_setup_failure(const tutti_proc_t *proc, u
 
 /* ---- In recovery/ ---- */
 
+/* Gives each letter that has come to its reader. Returns whether there was one. */
+bool tutti_recoveries_read_mail(ucc_context_h context);
 /* A team that has a part there is being destroyed. */
 void tutti_recovery_depart(ucc_team_h team);
 

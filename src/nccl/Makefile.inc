@@ -1,10 +1,13 @@
 if HAVE_NCCL
-nccl_sources = \
-	src/components/mc/cuda/driver.c \
+nccl_bootstrap_sources = \
 	src/nccl/bootstrap/client.c src/nccl/bootstrap/client.h \
 	src/nccl/bootstrap/connection.c src/nccl/bootstrap/connection.h \
 	src/nccl/bootstrap/id.c src/nccl/bootstrap/id.h \
 	src/nccl/bootstrap/root.c src/nccl/bootstrap/root.h \
+	src/utils/text.c
+nccl_sources = \
+	$(nccl_bootstrap_sources) \
+	src/components/mc/cuda/driver.c \
 	src/nccl/calls.c \
 	src/nccl/comm.c src/nccl/comm.h \
 	src/nccl/context.c src/nccl/context.h \
@@ -16,8 +19,7 @@ nccl_sources = \
 	src/nccl/manage.c \
 	src/nccl/recovery.c src/nccl/recovery.h \
 	src/nccl/refused.c \
-	src/nccl/setup.c src/nccl/setup.h \
-	src/utils/text.c
+	src/nccl/setup.c src/nccl/setup.h
 nccl_libs = src/nccl/aliases.ld $(LIBUCC) $(NCCL_LIBS) -ldl -lm
 # An RPATH finds no other libucc than ours.
 nccl_link = $(LINK_SHARED) -Wl,-z,nodelete,--disable-new-dtags
@@ -46,6 +48,11 @@ src/nccl/aliases.ld: $(lib_tutti_libnccl_so_2_OBJECTS)
 src/nccl/short_name.so: src/nccl/$(am__dirstamp)
 	$(AM_V_GEN)$(CC) -shared -nostdlib -Wl,-soname,libnccl.so -x c /dev/null -o $@
 CLEANFILES += src/nccl/aliases.ld src/nccl/short_name.so
+
+check_PROGRAMS += test/bootstrap/count_root
+test_bootstrap_count_root_SOURCES = test/bootstrap/count_root.c $(nccl_bootstrap_sources)
+test_bootstrap_count_root_LDADD   = $(LIBUCC) $(NCCL_LIBS)
+test_bootstrap_count_root_LDFLAGS = $(AM_LDFLAGS) -Wl,--wrap=poll,--wrap=send
 
 if HAVE_GTEST
 gtest_sources += \

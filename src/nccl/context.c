@@ -1,4 +1,4 @@
-/* Opens the library, and makes a context by the bootstrap's allgather. */
+/* Opens the library, and makes a context. */
 #include "nccl/context.h"
 
 #include <stdlib.h>
@@ -24,32 +24,18 @@ ucc_status_t context_open(const unique_id_t *id, context_t **opened)
     return UCC_OK;
 }
 
-ucc_status_t context_start(context_t *context, const ucc_oob_coll_t *oob)
+ucc_status_t context_start(context_t *context)
 {
-    const ucc_context_params_t params = {.mask = oob ? UCC_CONTEXT_PARAM_FIELD_OOB : 0,
-                                         .oob  = oob ? *oob : (ucc_oob_coll_t){0}};
+    const ucc_context_params_t params = {0};
     ucc_context_config_h       config;
     ucc_status_t               status = ucc_context_config_read(context->lib, NULL, &config);
-    if (status != UCC_OK) {
-        if (oob)
-            client_decline(&context->id, oob->oob_ep, oob->n_oob_eps);
+    if (status != UCC_OK)
         return status;
-    }
     status = ucc_context_create(context->lib, &params, config, &context->handle);
     ucc_context_config_release(config);
     if (status == UCC_OK && (status = tutti_context_start_thread(context->handle)) == UCC_OK)
         return tutti_context_close_at_exit(context->handle);
     return status;
-}
-
-ucc_status_t context_connect(context_t *context, uint32_t rank, uint32_t size,
-                             const atomic_bool *cancelled)
-{
-    client_t client = {.id = context->id, .rank = rank, .size = size, .cancelled = cancelled};
-    const ucc_oob_coll_t oob    = client_open(&client);
-    const ucc_status_t   status = context_start(context, &oob);
-    client_close(&client);
-    return status != UCC_OK && client.status ? tutti_fail(status, "%s", client.error) : status;
 }
 
 void context_drop(context_t *context)

@@ -8,16 +8,13 @@ typedef struct context {
     atomic_uint   users;
     unique_id_t   id;
     ucc_lib_h     lib;
-    ucc_context_h handle; /* NULL until it is connected. */
+    ucc_context_h handle; /* NULL until it is started. */
 } context_t;
 
 /* Opens the library. The caller is the first user. */
 ucc_status_t context_open(const unique_id_t *id, context_t **opened);
-/* Makes the context, with or without an allgather. */
-ucc_status_t context_start(context_t *context, const ucc_oob_coll_t *oob);
-/* Waits for all of the id's ranks, unless another thread sets `cancelled`. */
-ucc_status_t context_connect(context_t *context, uint32_t rank, uint32_t size,
-                             const atomic_bool *cancelled);
+/* Makes the context. */
+ucc_status_t context_start(context_t *context);
 void         context_drop(context_t *context);
 
 #endif

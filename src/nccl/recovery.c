@@ -49,45 +49,40 @@ ucc_status_t recovery_start_grow(comm_t *parent, comm_t *child)
     return status == UCC_OK ? tutti_team_grow_post(parent->team, &args, &child->recovery) : status;
 }
 
-/* Gives all rank 0's `data`. The id's rank stops once its grow has ended, as it does in time. */
-static ucc_status_t recovery_broadcast(comm_t *comm, const ucc_oob_coll_t *oob, void *data,
-                                       size_t bytes)
+/* The id's rank stops once its grow has ended, as it does in time. */
+static ucc_status_t recovery_check_grow(comm_t *comm)
 {
-    char *all = calloc(oob->n_oob_eps, bytes);
-    void *request;
-    if (!all)
-        return error_no_memory("a ticket");
-    ucc_status_t status = oob->allgather(data, all, bytes, oob->coll_info, &request);
-
-    while (status >= 0 && (status = oob->req_test(request)) == UCC_INPROGRESS) {
-        tutti_outcome_t outcome = {0};
-        if (!comm->recovery || tutti_recovery_wait(comm->recovery, 0, &outcome) == UCC_INPROGRESS)
-            continue;
-        if (outcome.team)
-            ucc_team_destroy(outcome.team);
-        status = tutti_fail(UCC_ERR_IO_ERROR, "the grow has ended before the new ranks have come");
-    }
-    if (status == UCC_OK)
-        memcpy(data, all, bytes);
-    free(all);
-    return status;
+    tutti_outcome_t outcome = {0};
+    if (!comm->recovery || tutti_recovery_wait(comm->recovery, 0, &outcome) == UCC_INPROGRESS)
+        return UCC_INPROGRESS;
+    if (outcome.team)
+        ucc_team_destroy(outcome.team);
+    return tutti_fail(UCC_ERR_IO_ERROR, "the grow has ended before the new ranks have come");
 }
 
+/* A new rank has nothing to give, but an empty payload would say that it cannot start. */
 static ucc_status_t recovery_pass_ticket(comm_t *comm)
 {
-    const uint32_t       old_size = comm->invitation.old_size;
-    client_t             client   = {.id        = comm->invitation,
-                                     .rank      = comm->recovery ? 0 : 1 + comm->rank - old_size,
-                                     .size      = 1 + comm->size - old_size,
-                                     .cancelled = &comm->failed};
-    const ucc_oob_coll_t oob      = client_open(&client);
-    ucc_status_t         status =
-        recovery_broadcast(comm, &oob, &comm->ticket_bytes, sizeof(comm->ticket_bytes));
-    if (status == UCC_OK && !comm->ticket)
-        comm->ticket = calloc(1, comm->ticket_bytes);
-    if (status == UCC_OK)
-        status = comm->ticket ? recovery_broadcast(comm, &oob, comm->ticket, comm->ticket_bytes)
-                              : error_no_memory("a ticket");
+    const uint32_t old_size = comm->invitation.old_size;
+    client_t       client   = {.id        = comm->invitation,
+                               .rank      = comm->recovery ? 0 : 1 + comm->rank - old_size,
+                               .size      = 1 + comm->size - old_size,
+                               .cancelled = &comm->failed};
+    const void    *ticket;
+    size_t         bytes;
+    ucc_status_t   status;
+
+    client_open(&client);
+    do
+        status = client_exchange(&client, comm->ticket ? comm->ticket : "",
+                                 comm->ticket ? comm->ticket_bytes : 1, &ticket, &bytes);
+    while (status == UCC_INPROGRESS && (status = recovery_check_grow(comm)) == UCC_INPROGRESS);
+    if (status == UCC_OK && !comm->ticket) {
+        if ((comm->ticket = malloc(bytes)))
+            memcpy(comm->ticket, ticket, comm->ticket_bytes = bytes);
+        else
+            status = error_no_memory("a ticket");
+    }
     client_close(&client);
     return status;
 }
@@ -119,8 +114,7 @@ ucc_status_t recovery_finish(comm_t *comm)
     tutti_outcome_t outcome = {0};
     ucc_status_t    status  = comm->invitation.old_size ? recovery_pass_ticket(comm) : UCC_OK;
 
-    if (status == UCC_OK && !comm->recovery &&
-        (status = context_start(comm->context, NULL)) == UCC_OK)
+    if (status == UCC_OK && !comm->recovery && (status = context_start(comm->context)) == UCC_OK)
         status = tutti_team_join_post(comm->context->handle, comm->ticket, comm->ticket_bytes,
                                       comm->rank, &comm->recovery);
     while (status >= 0 && (status = tutti_recovery_wait(comm->recovery, RECOVERY_POLL_SECONDS,

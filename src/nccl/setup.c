@@ -92,17 +92,30 @@ static ucc_status_t setup_gpus(comm_t *comm)
 
 static ucc_status_t setup_first_team(comm_t *comm)
 {
-    const ucc_team_params_t params = {.mask      = UCC_TEAM_PARAM_FIELD_TEAM_SIZE,
-                                      .team_size = comm->size};
-    ucc_status_t status = context_connect(comm->context, comm->rank, comm->size, &comm->failed);
-    if (status != UCC_OK)
-        return status;
+    client_t           client = {.id     = comm->context->id,
+                                 .rank   = comm->rank,
+                                 .size   = comm->size,
+                                 .wanted = (comm->rank + 1) % comm->size};
+    const tutti_ring_t ring   = {client_exchange, &client, comm->rank, comm->size,
+                                 1 /* The context is new. */};
+    ucc_status_t       status = context_start(comm->context);
+
     pthread_mutex_lock(&comm->lock);
-    status = ucc_team_create_post(&comm->context->handle, 1, &params, &comm->team);
-    if (status == UCC_OK && comm->failed) /* Its peers must hear of that. */
+    if (status == UCC_OK)
+        status = tutti_team_ring_post(comm->context->handle, &ring, &comm->team);
+    if (status == UCC_OK && comm->failed)
         tutti_team_abort(comm->team, comm->error);
     pthread_mutex_unlock(&comm->lock);
-    return status;
+
+    client_open(&client);
+    if (status == UCC_OK) {
+        tutti_team_set_name(comm->team, comm->name, comm->job_ranks);
+        status = tutti_team_wait(comm->team, INFINITY);
+    }
+    if (status != UCC_OK && !client.mine) /* Its peers must hear of that. */
+        client_decline(&client.id, client.rank, client.size);
+    client_close(&client);
+    return status != UCC_OK && client.status ? tutti_fail(status, "%s", client.error) : status;
 }
 
 static ucc_status_t setup_team(comm_t *comm)

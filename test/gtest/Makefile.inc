@@ -23,6 +23,7 @@ gtest_sources += \
 	test/gtest/api/requests_test.cc \
 	test/gtest/api/resources_test.cc \
 	test/gtest/api/results_test.cc \
+	test/gtest/api/ring_test.cc \
 	test/gtest/api/teams_test.cc \
 	test/gtest/api/transfers_test.cc \
 	test/gtest/api/user_types_test.cc \

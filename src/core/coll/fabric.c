@@ -38,7 +38,7 @@ tutti_tl_network_t tutti_fabric_report(ucc_team_h team)
     const tutti_peer_t *known = NULL;
     for (uint32_t rank = 0; rank < team->size && !known; rank++) {
         const tutti_proc_t *proc = team->members[rank].proc;
-        if (!proc->local && proc->fate == TUTTI_PROC_ALIVE && proc->views[index].peer.state)
+        if (proc && !proc->local && proc->fate == TUTTI_PROC_ALIVE && proc->views[index].peer.state)
             known = &proc->views[index].peer;
     }
     return fabric_ask(team->context, team->service, known);

@@ -180,7 +180,7 @@ static tutti_message_t gpu_message(const tutti_request_t *request, tutti_gpu_pac
 static void gpu_listen(const tutti_request_t *request, tutti_gpu_transfer_t *gpu)
 {
     gpu->in = gpu_message(request, &gpu->heard, false);
-    tutti_message_recv(request->team->context, request->team->members[gpu_peer(request)].proc,
+    tutti_message_recv(request->team->context, tutti_team_proc(request->team, gpu_peer(request)),
                        &gpu->in);
 }
 
@@ -192,7 +192,7 @@ static void gpu_say(const tutti_request_t *request, tutti_gpu_transfer_t *gpu,
     gpu->out  = gpu_message(request, &gpu->said, true);
     if (packet.kind <= PACKET_CHUNK)
         gpu_listen(request, gpu);
-    tutti_message_send(gpu->out.core.transport, request->team->members[gpu_peer(request)].proc,
+    tutti_message_send(gpu->out.core.transport, tutti_team_proc(request->team, gpu_peer(request)),
                        &gpu->out);
 }
 
@@ -233,7 +233,7 @@ static ucc_status_t gpu_take_chunk(const tutti_request_t *request, tutti_gpu_tra
     gpu_staging_t *staging    = dst->block_bytes ? staging_for(request->team->context, dst) : NULL;
     const char    *from =
         staging && chunk
-               ? staging_import(staging, request->team->members[gpu_peer(request)].proc, chunk)
+               ? staging_import(staging, tutti_team_proc(request->team, gpu_peer(request)), chunk)
                : NULL;
     const ucc_status_t status =
         from ? staging->mc->copy(dst->base + gpu->done, from, chunk->bytes, 0) : UCC_OK;

@@ -62,15 +62,10 @@ typedef struct tutti_hierarchy {
 
 /* ---- Set-up ---- */
 
-static uint64_t hierarchy_machine(ucc_team_h team, uint32_t rank)
-{
-    return team->members[rank].proc->address->machine;
-}
-
 static int hierarchy_compare(const void *left, const void *right, void *team)
 {
     const uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
-    const uint64_t at_a = hierarchy_machine(team, a), at_b = hierarchy_machine(team, b);
+    const uint64_t at_a = tutti_team_machine_of(team, a), at_b = tutti_team_machine_of(team, b);
     return at_a != at_b ? (at_a > at_b) - (at_a < at_b) : (a > b) - (a < b);
 }
 
@@ -82,7 +77,7 @@ static uint32_t hierarchy_survey(ucc_team_h team, uint32_t *machine_of, uint32_t
         sorted[rank] = rank;
     qsort_r(sorted, team->size, sizeof(*sorted), hierarchy_compare, team);
     for (uint32_t i = 0, leader = sorted[0]; i < team->size; i++) {
-        if (hierarchy_machine(team, sorted[i]) != hierarchy_machine(team, leader))
+        if (tutti_team_machine_of(team, sorted[i]) != tutti_team_machine_of(team, leader))
             leader = sorted[i];
         machine_of[sorted[i]] = leader; /* Until the next loop numbers it. */
     }
@@ -155,7 +150,7 @@ ucc_status_t tutti_hierarchy_create(ucc_team_h team)
     if (!team->layout)
         return status;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (!team->members[rank].proc->address->hierarchy)
+        if (!tutti_team_alike(team, rank)->address->hierarchy)
             return UCC_OK;
     }
     tutti_fabric_agree(team); /* Its kind and its cards are final already. */

@@ -18,21 +18,17 @@ static tutti_run_t *run_of(const tutti_wire_t *wire)
     return TUTTI_OWNER(wire, tutti_run_t, wire);
 }
 
-static tutti_member_t *run_member(const tutti_request_t *request, uint32_t rank)
+static tutti_member_t run_member(const tutti_request_t *request, uint32_t rank)
 {
-    return &request->team->members[tutti_request_member(request, rank)];
-}
-
-static tutti_transport_t *run_transport(const tutti_request_t *request,
-                                        const tutti_member_t  *member)
-{
-    return member->proc->local ? request->route->local : request->route->remote;
+    const uint32_t member = tutti_request_member(request, rank);
+    return (tutti_member_t){.proc   = tutti_team_proc(request->team, member),
+                            .number = request->team->members[member].number};
 }
 
 /* Nothing reaches a jammed member, and it has let go of buffers that a transport may yet read. */
-static bool run_cut_off(const tutti_run_t *run, const tutti_member_t *member)
+static bool run_cut_off(const tutti_run_t *run, uint32_t rank)
 {
-    return run->may_jam && tutti_jam_at(member->proc);
+    return run->may_jam && tutti_jam_at(run_member(run->request, rank).proc);
 }
 
 static void run_message_ended(tutti_message_t *message)
@@ -42,43 +38,46 @@ static void run_message_ended(tutti_message_t *message)
         tutti_request_wake(run->request);
 }
 
-/* Returns the peer, or NULL if the message has failed. */
-static const tutti_member_t *run_address(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
-                                         tutti_message_t *message)
+/* Returns the member, without its peer if the message has failed. */
+static tutti_member_t run_address(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
+                                  tutti_message_t *message)
 {
-    tutti_run_t          *run    = run_of(wire);
-    const tutti_member_t *member = run_member(run->request, rank);
-    message->header              = run->header;
-    message->header.key.part     = (uint16_t)lane;
-    message->detour              = run->request->team->detour;
-    message->core                = (struct tutti_message_core){
-                       .ended = run_message_ended, .owner = run, .transport = run_transport(run->request, member)};
-    if (TUTTI_LIKELY(!run_cut_off(run, member)))
+    tutti_run_t         *run    = run_of(wire);
+    const tutti_route_t *route  = run->request->route;
+    const tutti_member_t member = run_member(run->request, rank);
+    message->header             = run->header;
+    message->header.key.part    = (uint16_t)lane;
+    message->detour             = run->request->team->detour;
+    message->core =
+        (struct tutti_message_core){.ended     = run_message_ended,
+                                    .owner     = run,
+                                    .transport = member.proc->local ? route->local : route->remote};
+    if (TUTTI_LIKELY(!run_cut_off(run, rank)))
         return member;
     message->status = UCC_ERR_IO_ERROR;
-    return NULL;
+    return (tutti_member_t){0};
 }
 
 static void run_send(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
                      tutti_message_t *message)
 {
-    const tutti_member_t *member = run_address(wire, rank, lane, message);
-    if (!member)
+    const tutti_member_t member = run_address(wire, rank, lane, message);
+    if (!member.proc)
         return;
-    message->header.key.team = member->number;
-    tutti_message_send(message->core.transport, member->proc, message);
+    message->header.key.team = member.number;
+    tutti_message_send(message->core.transport, member.proc, message);
 }
 
 static void run_recv(const tutti_wire_t *wire, uint32_t rank, unsigned lane,
                      tutti_message_t *message)
 {
     const tutti_request_t *request = run_of(wire)->request;
-    const tutti_member_t  *member  = run_address(wire, rank, lane, message);
-    if (!member)
+    const tutti_member_t   member  = run_address(wire, rank, lane, message);
+    if (!member.proc)
         return;
     message->header.key.team   = (uint32_t)request->team->number;
     message->header.key.source = tutti_request_member(request, rank);
-    tutti_message_recv(request->team->context, member->proc, message);
+    tutti_message_recv(request->team->context, member.proc, message);
 }
 
 static void run_cancel(const tutti_wire_t *wire, uint32_t rank, tutti_message_t *message)
@@ -92,7 +91,7 @@ static ucc_status_t run_accept(const tutti_wire_t *wire, uint32_t rank,
 {
     const tutti_run_t *run     = run_of(wire);
     tutti_request_t   *request = run->request;
-    if (TUTTI_UNLIKELY(run_cut_off(run, run_member(request, rank))))
+    if (TUTTI_UNLIKELY(run_cut_off(run, rank)))
         return UCC_ERR_IO_ERROR;
     if (TUTTI_UNLIKELY(message->header.check != run->header.check ||
                        message->header.history != run->header.history))
@@ -216,10 +215,10 @@ void tutti_run_recall(const tutti_request_t *request)
     uint32_t           ranks[RUN_MAX_RECALLS];
     const unsigned     count = tutti_executor_awaited(run->executor, ranks, RUN_MAX_RECALLS);
     for (unsigned i = 0; i < count; i++) {
-        const tutti_member_t *member = run_member(request, ranks[i]);
-        tutti_header_t        header = run->header;
-        header.key.team              = member->number;
-        tutti_control_recall(request->team, member->proc, &header);
+        const tutti_member_t member = run_member(request, ranks[i]);
+        tutti_header_t       header = run->header;
+        header.key.team             = member.number;
+        tutti_control_recall(request->team, member.proc, &header);
     }
 }
 

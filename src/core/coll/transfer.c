@@ -84,7 +84,7 @@ void tutti_transfer_arrived(ucc_context_h context, tutti_transport_t *transport,
                             const tutti_header_t *header)
 {
     ucc_team_h team = header->check == true ? tutti_team_numbered(context, header->key.team) : NULL;
-    tutti_proc_t    *proc = team ? team->members[header->key.source].proc : NULL;
+    tutti_proc_t    *proc = team ? tutti_team_proc(team, header->key.source) : NULL;
     tutti_message_t *receipt;
     if (!proc || proc->fate != TUTTI_PROC_ALIVE)
         return;
@@ -168,7 +168,7 @@ ucc_status_t tutti_transfer_post(tutti_request_t *request)
     const tutti_buffer_t *buffer   = transfer_buffer(request);
     const bool            sends    = transfer_sends(request);
     tutti_proc_t         *proc =
-        transfer->rank == TUTTI_ANY_RANK ? NULL : team->members[transfer->rank].proc;
+        transfer->rank == TUTTI_ANY_RANK ? NULL : tutti_team_proc(team, transfer->rank);
     ucc_status_t status = sends ? team->status : UCC_OK;
 
     if (request->sequence)
@@ -191,7 +191,7 @@ ucc_status_t tutti_transfer_post(tutti_request_t *request)
     message->core =
         (struct tutti_message_core){.ended     = transfer_message_ended,
                                     .owner     = request,
-                                    .senders   = proc ? NULL : team->members,
+                                    .senders   = proc ? NULL : team,
                                     .transport = transfer_transport(team, proc && proc->local)};
     if (team->service)
         team->polls |= 1U << tutti_transport_index(team->context, transfer_transport(team, true)) |
@@ -232,7 +232,7 @@ static ucc_status_t transfer_deliver(const tutti_request_t *request)
     if (message->core.fetched)
         tutti_transfer_arrived(team->context, message->core.transport, &message->header);
     message->core.fetched = false;
-    if (team->members[source].proc->receipts && !request->failure) /* We may end after this. */
+    if (tutti_team_proc(team, source)->receipts && !request->failure) /* We may end after this. */
         return UCC_INPROGRESS;
     if (message->got_bytes > message->bytes ||
         (request->transfer->exact && message->got_bytes < message->bytes))

@@ -126,17 +126,17 @@ static void awaited_visit_messages(const tutti_request_t *request, tutti_awaited
         return;
     for (unsigned i = tutti_executor_awaited(request->run->executor, ranks, AWAITED_MAX_VISITS);
          i-- > 0;)
-        visit(request->team->members[tutti_request_member(request, ranks[i])].proc, since);
+        visit(tutti_team_proc(request->team, tutti_request_member(request, ranks[i])), since);
 }
 
 void tutti_awaited_visit(const tutti_request_t *request, tutti_awaited_fn visit)
 {
     for (unsigned i = 0; i < request->awaited.count && !request->failure; i++)
-        visit(request->team->members[request->awaited.list[i].rank].proc, request->since);
+        visit(tutti_team_proc(request->team, request->awaited.list[i].rank), request->since);
     awaited_visit_messages(request, visit, request->since);
     uint32_t ranks[TUTTI_MAX_AWAITED];
     if (request->state == TUTTI_REQUEST_TRANSFER && awaited_in_messages(request, ranks))
-        visit(request->team->members[*ranks].proc, request->since);
+        visit(tutti_team_proc(request->team, *ranks), request->since);
     for (unsigned which = 0; which < TUTTI_SUBTEAMS; which++)
         awaited_visit_messages(tutti_hierarchy_part(request, which), visit, request->since);
 }

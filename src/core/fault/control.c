@@ -110,6 +110,7 @@ static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control
     control_message_t *letter;
     if (!transport || !to || (to->fate != TUTTI_PROC_ALIVE && packet.kind != CONTROL_GIVEN_UP) ||
         tutti_proc_leaves(to) || to == to->context->self ||
+        !to->views[tutti_transport_index(to->context, transport)].entry ||
         (transport->tl->reach == TUTTI_REACH_MACHINE && !to->segment.base) ||
         control->n_unsent >= CONTROL_MAX_UNSENT || !(letter = malloc(sizeof(*letter))))
         return;
@@ -128,7 +129,7 @@ static void control_send(tutti_transport_t *transport, tutti_proc_t *to, control
 void tutti_control_ask(const tutti_request_t *request, uint32_t rank)
 {
     ucc_team_h team = request->team;
-    control_send(team->service, team->members[rank].proc,
+    control_send(team->service, tutti_team_proc(team, rank),
                  (control_packet_t){.kind     = CONTROL_ASK,
                                     .rank     = rank,
                                     .team     = team->id,
@@ -178,9 +179,10 @@ void tutti_control_recall(ucc_team_h team, tutti_proc_t *to, const tutti_header_
 static void control_spread(ucc_team_h team, control_packet_t packet)
 {
     for (uint64_t step = 1; step < team->size; step *= 2) {
-        control_send(team->service, team->members[(team->rank + step) % team->size].proc, packet);
+        control_send(team->service, tutti_team_proc(team, (team->rank + step) % team->size),
+                     packet);
         control_send(team->service,
-                     team->members[(team->rank + team->size - step) % team->size].proc, packet);
+                     tutti_team_proc(team, (team->rank + team->size - step) % team->size), packet);
     }
 }
 
@@ -216,8 +218,10 @@ void tutti_control_goodbye(ucc_context_h context)
             control_send(context->service, proc, (control_packet_t){.kind = CONTROL_GOODBYE});
     }
     control_reap(control, false);
+    /* After a death, local peers get theirs over the network too. */
+    const bool networked = !SLIST_EMPTY(&context->remote) || context->local_death;
     for (const double end = tutti_now() + CONTROL_GOODBYE_SECONDS;
-         control->n_unsent && !SLIST_EMPTY(&context->remote) && tutti_now() < end; sched_yield()) {
+         control->n_unsent && networked && tutti_now() < end; sched_yield()) {
         tutti_context_poll(context, UINT32_MAX);
         control_reap(control, false);
     }
@@ -298,7 +302,7 @@ static void control_answer_setup(tutti_transport_t *transport, tutti_proc_t *to,
 static void control_serve(ucc_context_h context, tutti_transport_t *transport,
                           control_packet_t packet)
 {
-    tutti_proc_t *from = tutti_proc_find(context, packet.from);
+    tutti_proc_t *from = tutti_directories_find(context, packet.from);
     ucc_team_h    team = packet.team ? control_team(context, packet.team) : NULL;
     if (!from)
         return;

@@ -26,7 +26,7 @@
 static uint32_t detector_rank(ucc_team_h team, uint64_t id)
 {
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (team->members[rank].proc && team->members[rank].proc->id == id)
+        if (id && tutti_team_id_of(team, rank) == id)
             return rank;
     }
     return TUTTI_NO_RANK;
@@ -80,7 +80,7 @@ static void detector_visit(ucc_team_h team, const tutti_proc_t *proc)
 void tutti_detector_find(ucc_team_h team)
 {
     for (uint32_t rank = 0; rank < team->size && team->dead_rank == TUTTI_NO_RANK; rank++) {
-        const tutti_proc_t *proc = team->members[rank].proc;
+        const tutti_proc_t *proc = tutti_team_known(team, rank);
         if (proc && proc->fate >= TUTTI_PROC_UNREACHABLE)
             detector_visit(team, proc);
     }
@@ -239,7 +239,7 @@ void tutti_detector_hear(ucc_team_h team, const tutti_loss_t *news)
     if (rank == TUTTI_NO_RANK || detector_rank(team, loss.witness) == TUTTI_NO_RANK)
         return;
 
-    tutti_proc_t *proc               = team->members[rank].proc;
+    tutti_proc_t *proc               = tutti_team_proc(team, rank);
     loss.path[sizeof(loss.path) - 1] = 0;
     if (proc->local && loss.cause != TUTTI_LOSS_UNREACHABLE) { /* We can see for ourselves. */
         if (proc != team->context->self)
@@ -252,7 +252,7 @@ void tutti_detector_hear(ucc_team_h team, const tutti_loss_t *news)
 
 void tutti_detector_watch(ucc_team_h team, uint32_t rank)
 {
-    tutti_proc_t *proc = team->members[rank].proc;
+    tutti_proc_t *proc = tutti_team_proc(team, rank);
     if (!proc->watched && !proc->local && !isinf(team->context->settings->link_timeout))
         tutti_control_invite(team, proc, tutti_keepalives_listen(&team->context->keepalives));
     proc->watched = true;
@@ -350,7 +350,7 @@ void tutti_detector_suspect(ucc_team_h team)
 {
     tutti_detector_probe(team->context, 0, 0);
     for (uint32_t rank = 0; rank < team->size && team->dead_rank == TUTTI_NO_RANK; rank++) {
-        tutti_proc_t *proc = team->members[rank].proc;
+        tutti_proc_t *proc = tutti_team_known(team, rank);
         if (proc && proc->fate != TUTTI_PROC_ALIVE && !tutti_proc_leaves(proc))
             tutti_detector_give_up(team, proc, INFINITY);
     }

@@ -9,7 +9,7 @@
 bool tutti_jam_among(ucc_team_h team)
 {
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (tutti_jam_at(team->members[rank].proc))
+        if (tutti_team_is_local(team, rank) && tutti_jam_at(team->members[rank].proc))
             return true;
     }
     return false;
@@ -44,7 +44,7 @@ static bool jam_affects(ucc_team_h team)
 {
     uint32_t local = 0;
     for (uint32_t rank = 0; team && rank < team->size; rank++)
-        local += team->members[rank].proc->local;
+        local += tutti_team_is_local(team, rank);
     for (unsigned coll = 0; local > 1 && coll < TUTTI_COLL_TYPE_COUNT; coll++) {
         const tutti_route_t *route = team->routes[coll];
         do {

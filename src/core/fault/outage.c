@@ -226,8 +226,9 @@ void tutti_outage_depart(ucc_team_h team)
     if (team->one_machine || (team->status == UCC_OK && !team->history && !team->notice->by))
         return;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        if (team->members[rank].proc)
-            team->members[rank].proc->outage.doubted = true;
+        tutti_proc_t *proc = tutti_team_known(team, rank);
+        if (proc)
+            proc->outage.doubted = true;
     }
 }
 

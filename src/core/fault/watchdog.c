@@ -290,7 +290,7 @@ static void watchdog_peers(tutti_request_t *request, double now, unsigned *askin
     ++*asking;
     unsigned count = tutti_awaited_ranks(request, ranks);
     for (unsigned i = 0; i < count; i++)
-        tutti_detector_give_up(team, team->members[ranks[i]].proc, now);
+        tutti_detector_give_up(team, tutti_team_proc(team, ranks[i]), now);
     if (!count && !transfer) { /* A direct TL does not say whom it waits for, so we go round. */
         ranks[count++] = (team->rank + 1 + request->asked++ % MAX(team->size - 1, 1)) % team->size;
         ranks[count++] = request->call.root;
@@ -332,7 +332,7 @@ static void watchdog_recall(const tutti_request_t *request)
 static void watchdog_cut_off(const tutti_request_t *request)
 {
     for (uint32_t rank; request && (rank = tutti_run_holder(request)) != TUTTI_NO_RANK;) {
-        tutti_proc_t *proc = request->team->members[rank].proc;
+        tutti_proc_t *proc = tutti_team_proc(request->team, rank);
         if (proc->released)
             return;
         ucc_team_h team = tutti_request_whole(request, &rank)->team;

@@ -7,6 +7,7 @@
 #include "core/wireup/doorbell.h"
 #include "core/wireup/fdpass.h"
 #include "core/wireup/keepalive.h"
+#include "core/wireup/mail.h"
 #include "core/wireup/message.h"
 #include "core/wireup/pool.h"
 #include "core/wireup/proc.h"
@@ -108,6 +109,8 @@ struct ucc_context {
     void            *numbered_teams; /* A tree of those that have a number. */
     uint32_t         last_number;
     tutti_messages_t messages;
+    tutti_mail_t     mail;
+    LIST_HEAD(, tutti_directory) directories;
 
     /* ---- Written by fault/ ---- */
     struct tutti_control *control;

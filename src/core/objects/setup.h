@@ -6,8 +6,11 @@
 #include "core/wireup/oob.h"
 #include "utils/log.h"
 
+#include <ucc/api/tutti_ext.h>
+
 typedef enum {
-    TUTTI_SETUP_OOB,      /* The client's allgather finds the members, */
+    TUTTI_SETUP_OOB,      /* The client's allgather finds the members, or its ring the next, */
+    TUTTI_SETUP_RING,     /* who tells of the others, */
     TUTTI_SETUP_SPLIT,    /* or an exchange over the parent does, */
     TUTTI_SETUP_COMPARE,  /* or the caller has named them. What do their addresses share? */
     TUTTI_SETUP_QUEUE,    /* Behind an earlier creation that has the same key. */
@@ -30,6 +33,13 @@ typedef struct tutti_setup_record {
     tutti_tl_network_t network;
 } tutti_setup_record_t;
 
+/* See team/ring.c. */
+typedef struct tutti_ring_setup {
+    tutti_ring_t params;     /* Its `exchange` is NULL in other teams. */
+    uint32_t     unanswered; /* The sum of the distances of those that have yet to ask. */
+    bool         asked;      /* The awaited rank can be written to, and has our question. */
+} tutti_ring_setup_t;
+
 typedef struct tutti_setup {
     tutti_setup_step_t   step;
     uint64_t             key;     /* Equal on all members before they have talked. */
@@ -37,10 +47,11 @@ typedef struct tutti_setup {
     bool                 recurs;  /* A later creation may have the same key. */
     uint64_t             ep;
     tutti_oob_t          oob;
+    tutti_ring_setup_t   ring;
     uint32_t             cursor; /* A step that waits goes on with this member or TL. */
     int                  segment_fd;
     size_t               segment_bytes;
-    tutti_proc_t        *awaited; /* Whose greeting we need before anything can be exchanged. */
+    tutti_proc_t        *awaited; /* Whose greeting or answer we need before any exchange. */
     double               since, ask_at, broke_at;
     bool                 said_late;
     char                 error[TUTTI_REASON_BYTES]; /* Why it has failed. */

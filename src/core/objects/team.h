@@ -7,10 +7,18 @@
 #include "core/coll/select.h"
 
 #include "core/objects/context.h"
+#include "core/wireup/directory.h"
 #include "core/wireup/label.h"
 
 #define TUTTI_NO_RANK   UINT32_MAX
 #define TUTTI_MAX_RANKS (1U << 20)
+
+/* A rank of a team. */
+typedef struct tutti_member {
+    tutti_proc_t *proc;   /* With a directory, a remote one's is NULL until it is needed. */
+    uint32_t      entry;  /* In that directory. */
+    uint32_t      number; /* Its own for the team: the `team` of the keys that we send it. */
+} tutti_member_t;
 
 /* A TL's direct side within one team. */
 typedef struct tutti_team_tl {
@@ -93,6 +101,7 @@ struct ucc_team {
     TAILQ_ENTRY(ucc_team) entry;
     uint64_t           id;
     tutti_member_t    *members;
+    tutti_directory_t *directory; /* NULL where all members are peers from the start. */
     uint64_t          *eps;
     bool               one_machine;
     bool               detour;           /* Some member was jammed when it was made. */
@@ -148,9 +157,56 @@ static inline ucc_team_h tutti_team_local(ucc_team_h team)
     return local->pulses ? local : NULL;
 }
 
+/* The member as a peer. NULL only while the team's creation has yet to find it. */
+static inline tutti_proc_t *tutti_team_proc(ucc_team_h team, uint32_t rank)
+{
+    tutti_member_t *member = &team->members[rank];
+    if (TUTTI_LIKELY(member->proc) || !team->directory)
+        return member->proc;
+    tutti_proc_t *proc = tutti_directory_proc(team->directory, member->entry);
+    return proc == team->directory->nobody ? proc : (member->proc = proc);
+}
+
 static inline const tutti_address_t *tutti_team_address(ucc_team_h team, uint32_t rank)
 {
-    return team->members[rank].proc->address;
+    return tutti_team_proc(team, rank)->address;
+}
+
+/* The rest serve loops over all members, since they make no peer. */
+
+/* That of its context, or 0 until it has been found. */
+static inline uint64_t tutti_team_id_of(ucc_team_h team, uint32_t rank)
+{
+    const tutti_member_t *member = &team->members[rank];
+    return member->proc      ? member->proc->id
+           : team->directory ? team->directory->contacts[member->entry].id
+                             : 0;
+}
+
+static inline uint64_t tutti_team_machine_of(ucc_team_h team, uint32_t rank)
+{
+    const tutti_member_t *member = &team->members[rank];
+    return member->proc ? member->proc->address->machine
+                        : team->directory->contacts[member->entry].machine;
+}
+
+/* NULL unless it is a peer already, as local members and lost ones are. */
+static inline tutti_proc_t *tutti_team_known(ucc_team_h team, uint32_t rank)
+{
+    tutti_proc_t *proc = team->members[rank].proc;
+    return proc || !team->directory ? proc
+                                    : tutti_proc_find(team->context, tutti_team_id_of(team, rank));
+}
+
+/* A peer that has the member's transports and settings. From TUTTI_SETUP_COMPARE on. */
+static inline const tutti_proc_t *tutti_team_alike(ucc_team_h team, uint32_t rank)
+{
+    return team->members[rank].proc ? team->members[rank].proc : team->context->self;
+}
+
+static inline bool tutti_team_is_local(ucc_team_h team, uint32_t rank)
+{
+    return team->members[rank].proc && team->members[rank].proc->local;
 }
 
 #endif

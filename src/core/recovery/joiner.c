@@ -18,8 +18,7 @@ static void joiner_fail(tutti_recovery_t *recovery, ucc_status_t status, const c
 
 static void joiner_send_withdrawal(tutti_proc_t *sponsor, uint64_t nonce)
 {
-    tutti_mail_send(&sponsor->context->recoveries->mail, sponsor, TUTTI_MAIL_WITHDRAW, &nonce,
-                    sizeof(nonce), NULL, 0);
+    tutti_mail_send(sponsor, TUTTI_MAIL_WITHDRAW, &nonce, sizeof(nonce), NULL, 0);
 }
 
 void tutti_joiner_withdraw(tutti_recovery_t *recovery)
@@ -28,21 +27,15 @@ void tutti_joiner_withdraw(tutti_recovery_t *recovery)
     tutti_recovery_end(recovery, UCC_ERR_IO_ERROR);
 }
 
-/* On one machine it goes through shared memory, which a dying process cannot jam. Returns whether
- * it has been sent. */
+/* Returns whether it has been sent. */
 static bool joiner_apply(tutti_recovery_t *recovery)
 {
     ucc_context_h context = recovery->context;
     tutti_proc_t *sponsor = recovery->procs[0];
 
-    if (sponsor->local && context->segment.base && !sponsor->met) {
-        if (!recovery->introduced)
-            recovery->introduced = tutti_proc_introduce(sponsor) == UCC_OK;
-        tutti_fdpass_poll(&context->fdpass);
-        if (tutti_proc_meet(sponsor) != UCC_OK)
-            return false;
-    }
-    tutti_mail_send(&context->recoveries->mail, sponsor, TUTTI_MAIL_APPLY, &recovery->application,
+    if (!tutti_proc_approach(sponsor))
+        return false;
+    tutti_mail_send(sponsor, TUTTI_MAIL_APPLY, &recovery->application,
                     sizeof(recovery->application), context->address, context->address->bytes);
     return true;
 }

@@ -24,8 +24,8 @@ typedef struct {
 static void member_reply(void *owner, uint32_t to, const void *message, size_t bytes)
 {
     const member_reply_t *reply = owner;
-    tutti_mail_send(&reply->to->context->recoveries->mail, reply->to, TUTTI_MAIL_CONSENSUS,
-                    &(member_letter_t){*reply->key, to}, sizeof(member_letter_t), message, bytes);
+    tutti_mail_send(reply->to, TUTTI_MAIL_CONSENSUS, &(member_letter_t){*reply->key, to},
+                    sizeof(member_letter_t), message, bytes);
 }
 
 static void member_send(void *owner, uint32_t to, const void *message, size_t bytes)
@@ -86,7 +86,7 @@ void tutti_member_receive(ucc_context_h context, const tutti_letter_t *letter)
     const tutti_agreement_key_t *key     = &head->key;
     const void                  *message = head + 1;
     const size_t                 bytes   = letter->head.bytes - sizeof(*head);
-    member_reply_t               reply   = {tutti_proc_find(context, letter->head.from), key};
+    member_reply_t               reply = {tutti_directories_find(context, letter->head.from), key};
     tutti_consensus_envelope_t   envelope;
     tutti_recovery_t            *recovery;
 
@@ -118,10 +118,10 @@ void tutti_member_receive(ucc_context_h context, const tutti_letter_t *letter)
 /* Another rank's word counts only for a death. One that cannot reach a member says so itself. */
 bool tutti_member_has_failed(ucc_team_h team, uint32_t rank, bool *ended)
 {
-    tutti_proc_t *proc = team->members[rank].proc;
-    *ended             = tutti_proc_has_ended(proc) ||
+    tutti_proc_t *proc = tutti_team_known(team, rank);
+    *ended             = (proc && tutti_proc_has_ended(proc)) ||
              (rank == team->dead_rank && team->loss.cause != TUTTI_LOSS_UNREACHABLE);
-    return *ended || tutti_proc_has_failed(proc);
+    return *ended || (proc && tutti_proc_has_failed(proc));
 }
 
 /* Returns whether we have had to give up some member that may be alive. */
@@ -415,7 +415,7 @@ ucc_status_t tutti_member_start(ucc_team_h team, tutti_consensus_goal_t goal,
     recovery->team    = team;
     recovery->joiners = args->joiners;
     for (uint32_t rank = 0; rank < team->size; rank++)
-        recovery->procs[rank] = team->members[rank].proc;
+        recovery->procs[rank] = tutti_team_proc(team, rank);
     for (uint32_t i = 0; i < args->n_excluded; i++) {
         if (!tutti_set_has(consensus->failed, args->excluded[i]))
             recovery->failed[recovery->n_excluded++] = args->excluded[i];

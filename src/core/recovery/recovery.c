@@ -5,6 +5,7 @@
 #include "core/coll/gpu_transfer.h"
 #include "core/fault/detector.h"
 #include "core/fault/outage.h"
+#include "core/team/ring.h"
 #include "core/team/team.h"
 
 #include <stdlib.h>
@@ -106,7 +107,7 @@ static bool recovery_team_has(ucc_team_h team, const tutti_proc_t *proc)
 {
     for (; team; team = TAILQ_NEXT(team, entry)) {
         for (uint32_t rank = 0; rank < team->size; rank++) {
-            if (team->members[rank].proc == proc)
+            if (tutti_team_id_of(team, rank) == proc->id)
                 return true;
         }
     }
@@ -135,7 +136,7 @@ static void recovery_sweep(ucc_context_h context, tutti_proc_t *first)
         if (!proc->released || !(proc->ended || (!proc->local && proc->fate == TUTTI_PROC_GONE)) ||
             tutti_proc_in_use(proc) || recovery_needs(context, proc))
             continue;
-        tutti_mail_forget(&context->recoveries->mail, proc->id);
+        tutti_mail_forget(&context->mail, proc->id);
         tutti_gpu_staging_forget(proc);
         tutti_proc_forget(proc);
     }
@@ -143,12 +144,13 @@ static void recovery_sweep(ucc_context_h context, tutti_proc_t *first)
 
 /* ---- Progress ---- */
 
-static bool recovery_read_mail(ucc_context_h context)
+bool tutti_recoveries_read_mail(ucc_context_h context)
 {
     bool moved = false;
-    for (tutti_letter_t *letter; (letter = tutti_mail_take(&context->recoveries->mail));
-         moved = true) {
-        if (letter->head.kind == TUTTI_MAIL_CONSENSUS)
+    for (tutti_letter_t *letter; (letter = tutti_mail_take(&context->mail)); moved = true) {
+        if (letter->head.kind <= TUTTI_MAIL_CONTACTS)
+            tutti_ring_receive(context, letter);
+        else if (letter->head.kind == TUTTI_MAIL_CONSENSUS)
             tutti_member_receive(context, letter);
         else if (letter->head.kind <= TUTTI_MAIL_WITHDRAW)
             tutti_sponsor_receive(context, letter);
@@ -162,7 +164,7 @@ static bool recovery_read_mail(ucc_context_h context)
 static bool recovery_advance(ucc_context_h context)
 {
     bool moved = tutti_context_poll(context, UINT32_MAX);
-    moved |= recovery_read_mail(context);
+    moved |= tutti_recoveries_read_mail(context);
     for (tutti_recovery_t *recovery = LIST_FIRST(&context->recoveries->open), *next; recovery;
          recovery                   = next) {
         next = LIST_NEXT(recovery, entry);
@@ -186,7 +188,7 @@ static void recovery_look_outside(ucc_context_h context)
 void tutti_recoveries_tick(ucc_context_h context)
 {
     tutti_recoveries_t *all = context->recoveries;
-    recovery_read_mail(context);
+    tutti_recoveries_read_mail(context);
     if (!all->active)
         return;
 
@@ -228,8 +230,7 @@ void tutti_recovery_depart(ucc_team_h team)
 ucc_status_t tutti_recoveries_open(ucc_context_h context)
 {
     if (!(context->recoveries = calloc(1, sizeof(*context->recoveries))))
-        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's mail");
-    tutti_mail_open(&context->recoveries->mail, context);
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a context's recoveries");
     return UCC_OK;
 }
 
@@ -252,7 +253,6 @@ void tutti_recoveries_free(ucc_context_h context)
 {
     if (!context->recoveries)
         return;
-    tutti_mail_free(&context->recoveries->mail);
     for (unsigned i = 0; i < TUTTI_LAST_WORDS; i++)
         free(context->recoveries->last_words[i].message);
     free(context->recoveries);

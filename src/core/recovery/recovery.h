@@ -10,7 +10,7 @@
 #define TUTTI_CORE_RECOVERY_H
 
 #include "core/consensus/consensus.h"
-#include "core/recovery/mail.h"
+#include "core/wireup/members.h"
 #include "utils/log.h"
 
 #define TUTTI_SECRET_WORDS 4
@@ -99,12 +99,11 @@ typedef struct tutti_recovery {
     /* A joiner's. */
     tutti_application_t application;
     tutti_admission_t   admission;
-    bool                joins, introduced, applied;
+    bool                joins, applied;
 } tutti_recovery_t;
 
 /* A context's part. */
 typedef struct tutti_recoveries {
-    tutti_mail_t mail;
     LIST_HEAD(, tutti_recovery) open, ended;
     LIST_HEAD(, tutti_sponsor) sponsors;
     struct tutti_last_word {

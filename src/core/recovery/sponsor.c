@@ -34,8 +34,7 @@ struct tutti_sponsor {
 static void sponsor_refuse(tutti_proc_t *proc, uint64_t nonce, tutti_refusal_t refusal)
 {
     const uint64_t body[] = {nonce, refusal};
-    tutti_mail_send(&proc->context->recoveries->mail, proc, TUTTI_MAIL_REFUSE, body, sizeof(body),
-                    NULL, 0);
+    tutti_mail_send(proc, TUTTI_MAIL_REFUSE, body, sizeof(body), NULL, 0);
 }
 
 static void sponsor_remove(tutti_sponsor_t *sponsor, sponsor_joiner_t *joiner)
@@ -151,8 +150,7 @@ static void sponsor_send_roster(const sponsor_joiner_t *joiner)
         return;
     for (uint32_t rank = 0; rank < team->size; rank++)
         at = mempcpy(at, tutti_team_address(team, rank), tutti_team_address(team, rank)->bytes);
-    tutti_mail_send(&team->context->recoveries->mail, joiner->proc, TUTTI_MAIL_ROSTER, &roster,
-                    sizeof(roster), addresses, bytes);
+    tutti_mail_send(joiner->proc, TUTTI_MAIL_ROSTER, &roster, sizeof(roster), addresses, bytes);
     free(addresses);
 }
 
@@ -301,8 +299,7 @@ void tutti_sponsor_conclude(tutti_recovery_t *recovery, bool committed)
             const tutti_admission_t admission = {joiner->nonce, recovery->candidate_key,
                                                  recovery->consensus.decision->vote,
                                                  recovery->outcome.joined};
-            tutti_mail_send(&recovery->context->recoveries->mail, joiner->proc, TUTTI_MAIL_ADMIT,
-                            &admission, sizeof(admission), NULL, 0);
+            tutti_mail_send(joiner->proc, TUTTI_MAIL_ADMIT, &admission, sizeof(admission), NULL, 0);
             sponsor_remove(recovery->sponsor, joiner);
         } else if (recovery->consensus.fruitless && ++joiner->tries == SPONSOR_MOST_TRIES) {
             sponsor_turn_away(recovery->sponsor, joiner, TUTTI_REFUSED_TEAM);

@@ -47,7 +47,7 @@ static void abort_cut_off(ucc_team_h team)
         uint32_t ranks[TUTTI_MAX_AWAITED];
         for (uint32_t round = 0; round <= team->size / TUTTI_MAX_AWAITED; round++) {
             for (unsigned i = tutti_awaited_entangled(request, ranks); i-- > 0;)
-                abort_close(team->members[ranks[i]].proc);
+                abort_close(tutti_team_proc(team, ranks[i]));
         }
     }
 }

@@ -2,6 +2,7 @@
 #include "core/coll/open_mpi.h"
 #include "core/coll/schedule.h"
 #include "core/fault/watchdog.h"
+#include "core/team/ring.h"
 #include "core/team/setup.h"
 #include "utils/hash.h"
 
@@ -204,6 +205,67 @@ static void members_from_oob(ucc_team_h team)
     }
 }
 
+ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *ring,
+                                  ucc_team_h *result)
+{
+    if (!context || !ring || !result || !ring->exchange || !ring->id || ring->rank >= ring->size ||
+        ring->size > TUTTI_MAX_RANKS)
+        return tutti_fail(UCC_ERR_INVALID_PARAM,
+                          "%s: it takes no NULL, an id that is not 0, and a rank below a size of "
+                          "at most %u",
+                          __func__, TUTTI_MAX_RANKS);
+
+    tutti_context_lock(context);
+    ucc_team_h team = tutti_team_new(context, ring->size);
+    if (team && !(team->directory = tutti_directory_new(context, ring->size))) {
+        tutti_team_retire(team);
+        team = NULL;
+    }
+    if (team) {
+        for (uint32_t entry = 0; entry < ring->size; entry++)
+            team->members[(ring->rank + entry) % ring->size].entry = entry;
+        team->rank               = ring->rank;
+        team->setup->ep          = ring->rank;
+        team->setup->step        = TUTTI_SETUP_OOB;
+        team->setup->ring.params = *ring;
+        team->setup->key = team->setup->attempt = ring->id;
+        team->setup->oob.deadline               = tutti_now() + context->settings->setup_timeout;
+        tutti_team_wake(team);
+        *result = team;
+    }
+    tutti_context_unlock(context);
+    return team ? UCC_OK : members_no_memory(ring->size);
+}
+
+/* As members_from_oob. */
+static void members_from_ring(ucc_team_h team)
+{
+    ucc_context_h       context = team->context;
+    const tutti_ring_t *ring    = &team->setup->ring.params;
+    const void         *next    = NULL;
+    size_t              bytes   = 0;
+
+    tutti_context_unlock(context);
+    ucc_status_t status =
+        ring->exchange(ring->arg, context->address, context->address->bytes, &next, &bytes);
+    tutti_context_lock(context);
+    if (team->status != UCC_INPROGRESS || (status > 0 && tutti_now() < team->setup->oob.deadline))
+        return;
+    if (status > 0)
+        status = tutti_fail(UCC_ERR_TIMED_OUT,
+                            "rank %u of %u has not met the others after %g s (UCC_SETUP_TIMEOUT): "
+                            "one of them has died or never called",
+                            ring->rank, ring->size, context->settings->setup_timeout);
+    else if (status < 0)
+        tutti_fail(status, "the client's exchange failed: %s", ucc_status_string(status));
+    else
+        status = tutti_ring_start(team, next, bytes);
+    if (status == UCC_OK)
+        team->setup->step = TUTTI_SETUP_RING;
+    else
+        tutti_setup_fail(team, status);
+}
+
 ucc_status_t ucc_team_create_test(ucc_team_h team)
 {
     if (!team || !team->context)
@@ -212,7 +274,7 @@ ucc_status_t ucc_team_create_test(ucc_team_h team)
 
     tutti_context_lock(context);
     if (team->status == UCC_INPROGRESS && team->setup->step == TUTTI_SETUP_OOB)
-        members_from_oob(team);
+        (team->setup->ring.params.exchange ? members_from_ring : members_from_oob)(team);
     tutti_context_unlock(context);
     ucc_context_progress(context);
     tutti_context_lock(context);
@@ -224,6 +286,13 @@ ucc_status_t ucc_team_create_test(ucc_team_h team)
     const bool hollow = status < 0 && tutti_open_mpi_is_hollow(team);
     tutti_context_unlock(context);
     return hollow ? UCC_OK : tutti_open_mpi_guard(&context->lib->variables, status);
+}
+
+static void members_inherit(ucc_team_h team, uint32_t rank, ucc_team_h parent, uint32_t its_rank)
+{
+    team->members[rank] = parent->members[its_rank];
+    if (!team->directory && (team->directory = parent->directory))
+        team->directory->users++;
 }
 
 ucc_status_t ucc_team_create_from_parent(uint64_t my_ep, uint32_t included, ucc_team_h parent,
@@ -240,7 +309,7 @@ ucc_status_t ucc_team_create_from_parent(uint64_t my_ep, uint32_t included, ucc_
     if (team) {
         tutti_setup_t *setup = team->setup;
         for (uint32_t rank = 0; rank < parent->size; rank++)
-            team->members[rank].proc = parent->members[rank].proc;
+            members_inherit(team, rank, parent, rank);
         team->rank      = parent->rank;
         team->service   = parent->service;
         team->ordering  = parent->ordering;
@@ -285,10 +354,13 @@ void tutti_members_split(ucc_team_h team)
             team->rank = team->size;
         if (record->value != team->size)
             team->ep_range = UCC_COLLECTIVE_EP_RANGE_NONCONTIG;
-        record->value = team->members[record->number].proc->id;
+        record->value  = tutti_team_id_of(team, record->number);
+        record->number = team->members[record->number].entry;
     }
     for (uint32_t rank = 0; rank < team->size; rank++)
-        team->members[rank].proc = tutti_proc_find(team->context, records[rank].value);
+        team->members[rank] =
+            (tutti_member_t){.proc  = tutti_proc_find(team->context, records[rank].value),
+                             .entry = records[rank].number};
 }
 
 ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
@@ -298,8 +370,8 @@ ucc_status_t tutti_team_create_sub(ucc_team_h parent, const uint32_t *ranks, uin
     if (!team)
         return members_no_memory(size);
     for (uint32_t rank = 0; rank < size; rank++) {
-        team->members[rank].proc = parent->members[ranks[rank]].proc;
-        team->eps[rank]          = ranks[rank];
+        members_inherit(team, rank, parent, ranks[rank]);
+        team->eps[rank] = ranks[rank];
         if (ranks[rank] == parent->rank)
             team->rank = rank;
     }
@@ -332,16 +404,19 @@ ucc_team_h tutti_team_create_anew(ucc_context_h context, tutti_proc_t *const *pr
 
 static ucc_status_t members_from_subset(ucc_team_h team, ucc_team_h parent, const uint32_t *ranks)
 {
+    uint64_t *sorted = team->eps; /* They are filled in later. */
+    for (uint32_t rank = 0; rank < team->size; rank++)
+        sorted[rank] = ranks[rank];
+    qsort(sorted, team->size, sizeof(*sorted), tutti_compare_ids);
+    for (uint32_t i = 0; i < team->size; i++) {
+        if (sorted[i] >= parent->size || (i && sorted[i] == sorted[i - 1]))
+            return tutti_fail(UCC_ERR_INVALID_PARAM,
+                              "a subset has rank %lu twice, or its team of %u lacks it", sorted[i],
+                              parent->size);
+    }
     team->rank = TUTTI_NO_RANK;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        uint32_t first = 0;
-        while (ranks[first] != ranks[rank])
-            first++;
-        if (ranks[rank] >= parent->size || first != rank)
-            return tutti_fail(UCC_ERR_INVALID_PARAM,
-                              "a subset has rank %u twice, or its team of %u lacks it", ranks[rank],
-                              parent->size);
-        team->members[rank].proc = parent->members[ranks[rank]].proc;
+        members_inherit(team, rank, parent, ranks[rank]);
         if (ranks[rank] == parent->rank)
             team->rank = rank;
     }
@@ -375,7 +450,7 @@ ucc_status_t tutti_team_subset_post(ucc_team_h parent, const uint32_t *ranks, ui
         tutti_team_retire(team);
     } else { /* The others must not wait for us. */
         for (uint32_t rank = 0; rank < size && ranks[rank] < parent->size; rank++)
-            key = tutti_hash(key, parent->members[ranks[rank]].proc->id);
+            key = tutti_hash(key, tutti_team_id_of(parent, ranks[rank]));
         tutti_setup_note_failure(parent->context, key);
     }
     tutti_context_unlock(parent->context);

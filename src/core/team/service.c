@@ -42,8 +42,8 @@ ucc_status_t tutti_exchange_run(tutti_exchange_t *exchange, ucc_team_h team, uin
         const uint64_t have = exchange->distance = MAX(1, 2 * exchange->distance);
         if (have >= size)
             break;
-        tutti_proc_t *from    = team->members[(rank + have) % size].proc;
-        tutti_proc_t *to      = team->members[(rank + size - have) % size].proc;
+        tutti_proc_t *from    = tutti_team_proc(team, (rank + have) % size);
+        tutti_proc_t *to      = tutti_team_proc(team, (rank + size - have) % size);
         const size_t  length  = MIN(have, size - have) * bytes;
         exchange->recv        = exchange_message(key, from, blocks + have * bytes, length);
         exchange->send        = exchange_message(key, team->context->self, blocks, length);
@@ -76,7 +76,7 @@ tutti_peer_t *tutti_team_peer(const tutti_tl_team_params_t *params, uint32_t ran
 {
     const unsigned index =
         tutti_transport_index(params->team->context, service_caller(params)->transport);
-    return &params->team->members[rank].proc->views[index].peer;
+    return &tutti_team_proc(params->team, rank)->views[index].peer;
 }
 
 static void service_address(const tutti_tl_team_params_t *params, uint32_t number, uint32_t source,
@@ -96,7 +96,7 @@ void tutti_service_send(const tutti_tl_team_params_t *params, uint32_t rank, uin
 {
     ucc_team_h team = params->team;
     service_address(params, team->members[rank].number, team->rank, key, message);
-    tutti_message_send(team->service, team->members[rank].proc, message);
+    tutti_message_send(team->service, tutti_team_proc(team, rank), message);
 }
 
 void tutti_service_recv(const tutti_tl_team_params_t *params, uint32_t rank, uint16_t key,
@@ -104,7 +104,7 @@ void tutti_service_recv(const tutti_tl_team_params_t *params, uint32_t rank, uin
 {
     ucc_team_h team = params->team;
     service_address(params, team->number, rank, key, message);
-    tutti_message_recv(team->context, team->members[rank].proc, message);
+    tutti_message_recv(team->context, tutti_team_proc(team, rank), message);
 }
 
 void tutti_service_cancel(const tutti_tl_team_params_t *params, tutti_message_t *message)
@@ -130,7 +130,7 @@ ucc_status_t tutti_fd_send(const tutti_tl_team_params_t *params, uint32_t rank, 
 {
     ucc_team_h         team = params->team;
     const ucc_status_t status =
-        tutti_fdpass_send(&team->context->fdpass, team->members[rank].proc->id,
+        tutti_fdpass_send(&team->context->fdpass, tutti_team_proc(team, rank)->id,
                           service_fd_key(params, key), fd, note, bytes);
     return status < 0 ? tutti_fail(UCC_ERR_NO_RESOURCE, "rank %u: %s", rank, tutti_last_reason())
                       : status;
@@ -141,8 +141,8 @@ ucc_status_t tutti_fd_recv(const tutti_tl_team_params_t *params, uint32_t rank, 
 {
     tutti_fdpass_t    *fdpass = &params->team->context->fdpass;
     const ucc_status_t polled = tutti_fdpass_poll(fdpass);
-    if (tutti_fdpass_take(fdpass, params->team->members[rank].proc->id, service_fd_key(params, key),
-                          fd, note, bytes))
+    if (tutti_fdpass_take(fdpass, tutti_team_proc(params->team, rank)->id,
+                          service_fd_key(params, key), fd, note, bytes))
         return *fd >= 0 ? UCC_OK
                         : tutti_fail(UCC_ERR_NO_RESOURCE, "rank %u's descriptor was lost", rank);
     return polled == UCC_OK

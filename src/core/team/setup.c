@@ -10,6 +10,7 @@
 #include "core/coll/hierarchy.h"
 #include "core/fault/jam.h"
 #include "core/fault/watchdog.h"
+#include "core/team/ring.h"
 #include "core/wireup/descriptors.h"
 #include "utils/hash.h"
 #include "utils/log.h"
@@ -107,13 +108,15 @@ static ucc_status_t setup_compare(ucc_team_h team)
     tutti_descriptors_reserve(context);
     team->one_machine = true;
     for (uint32_t rank = 0; rank < team->size; rank++) {
-        team->setup->key = tutti_hash(team->setup->key, team->members[rank].proc->id);
-        team->one_machine &= team->members[rank].proc->local;
+        team->members[rank].proc = tutti_team_known(team, rank);
+        team->one_machine &= tutti_team_is_local(team, rank);
+        if (!team->setup->ring.params.exchange) /* That has had its key from the start. */
+            team->setup->key = tutti_hash(team->setup->key, tutti_team_id_of(team, rank));
     }
     for (unsigned i = 0; i < context->n_transports; i++) {
         const tutti_transport_t *transport = &context->transports[i];
         uint32_t                 rank      = 0;
-        while (rank < team->size && team->members[rank].proc->views[i].entry)
+        while (rank < team->size && tutti_team_alike(team, rank)->views[i].entry)
             rank++;
         if (rank < team->size) {
             if (!transport->reason)
@@ -122,8 +125,8 @@ static ucc_status_t setup_compare(ucc_team_h team)
             continue;
         }
         for (rank = 1; rank < team->size; rank++) {
-            if (team->members[rank].proc->views[i].entry->tune !=
-                team->members[0].proc->views[i].entry->tune)
+            if (tutti_team_alike(team, rank)->views[i].entry->tune !=
+                tutti_team_alike(team, 0)->views[i].entry->tune)
                 return setup_tune_differs(transport, rank);
         }
         team->messages |= (uint32_t)(transport->tl->send != NULL) << i;
@@ -222,8 +225,7 @@ static ucc_status_t setup_queue(ucc_team_h team)
 
 static tutti_proc_t *setup_local_peer(ucc_team_h team, uint32_t rank)
 {
-    tutti_proc_t *proc = team->members[rank].proc;
-    return rank != team->rank && proc->local ? proc : NULL;
+    return rank != team->rank && tutti_team_is_local(team, rank) ? team->members[rank].proc : NULL;
 }
 
 /* Takes the greetings that have come. Returns a local member whose has not, or NULL. */
@@ -395,19 +397,19 @@ static ucc_status_t setup_agree(ucc_team_h team)
 
     for (uint32_t rank = 0; rank < team->size; rank++) {
         const tutti_setup_record_t *record = &team->setup->records[rank];
-        tutti_member_t             *member = &team->members[rank];
+        const tutti_proc_t         *alike  = tutti_team_alike(team, rank);
         if (record->failed)
             return tutti_team_error(team, UCC_ERR_NO_RESOURCE, "%s cannot join the team",
                                     tutti_rank_text(team, rank, TUTTI_RANK_PROCESS).text);
         team->detour |= record->jammed;
-        member->number  = record->number;
-        team->eps[rank] = record->value;
+        team->members[rank].number = record->number;
+        team->eps[rank]            = record->value;
         if (!record->segment_ok)
             team->pulses = NULL, team->recorders = NULL;
         for (unsigned i = 0; i < team->context->n_transports; i++) {
-            if (!(record->messages & setup_bit(member->proc, i)))
+            if (!(record->messages & setup_bit(alike, i)))
                 team->messages &= ~(1U << i);
-            if (!(record->direct & setup_bit(member->proc, i)))
+            if (!(record->direct & setup_bit(alike, i)))
                 setup_drop(team, i);
         }
     }
@@ -464,15 +466,16 @@ static ucc_status_t setup_test(ucc_team_h team)
 bool tutti_setup_advance(ucc_team_h team)
 {
     static ucc_status_t (*const steps[])(ucc_team_h) = {
-        [TUTTI_SETUP_SPLIT] = setup_split, [TUTTI_SETUP_COMPARE] = setup_compare,
-        [TUTTI_SETUP_QUEUE] = setup_queue, [TUTTI_SETUP_SEND] = setup_send,
-        [TUTTI_SETUP_SENT] = setup_sent,   [TUTTI_SETUP_RECEIVE] = setup_receive,
-        [TUTTI_SETUP_AGREE] = setup_agree, [TUTTI_SETUP_SUBTEAMS] = setup_subteams,
-        [TUTTI_SETUP_TEST] = setup_test,
+        [TUTTI_SETUP_RING] = tutti_ring_advance, [TUTTI_SETUP_SPLIT] = setup_split,
+        [TUTTI_SETUP_COMPARE] = setup_compare,   [TUTTI_SETUP_QUEUE] = setup_queue,
+        [TUTTI_SETUP_SEND] = setup_send,         [TUTTI_SETUP_SENT] = setup_sent,
+        [TUTTI_SETUP_RECEIVE] = setup_receive,   [TUTTI_SETUP_AGREE] = setup_agree,
+        [TUTTI_SETUP_SUBTEAMS] = setup_subteams, [TUTTI_SETUP_TEST] = setup_test,
     };
-    tutti_setup_t *setup    = team->setup;
-    const uint64_t distance = team->exchange.distance;
-    bool           moved    = false;
+    tutti_setup_t      *setup    = team->setup;
+    const uint64_t      distance = team->exchange.distance;
+    const tutti_proc_t *awaited  = setup->awaited;
+    bool                moved    = false;
 
     while (setup->step != TUTTI_SETUP_OOB) {
         const ucc_status_t status = steps[setup->step](team);
@@ -488,11 +491,12 @@ bool tutti_setup_advance(ucc_team_h team)
             tutti_schedule_open(team);
             return true;
         }
-        setup->step++;
+        setup->step   = MAX(setup->step + 1, TUTTI_SETUP_COMPARE);
         setup->cursor = 0;
         moved         = true;
     }
-    moved |= team->exchange.distance != distance;
+    moved |= team->exchange.distance != distance ||
+             (setup->step == TUTTI_SETUP_RING && setup->awaited != awaited);
     if (moved)
         setup->since = 0;
     return moved;

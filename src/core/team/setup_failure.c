@@ -1,6 +1,8 @@
 /* How a team's creation fails, and how its other members find out. */
 #include "core/fault/jam.h"
+#include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
+#include "core/team/ring.h"
 #include "core/team/setup.h"
 #include "utils/hash.h"
 
@@ -134,8 +136,10 @@ void tutti_setup_fail(ucc_team_h team, ucc_status_t status)
         tutti_setup_note_failure(team->context, team->setup->key);
     else
         return;
-    for (uint32_t rank = 0; rank < team->size; rank++)
-        tutti_setup_excuse(team->members[rank].proc);
+    for (uint32_t rank = 0; rank < team->size; rank++) {
+        if (team->members[rank].proc)
+            tutti_setup_excuse(team->members[rank].proc);
+    }
 }
 
 void tutti_setup_abandon(ucc_team_h team, ucc_status_t status)
@@ -150,7 +154,7 @@ void tutti_setup_abandon(ucc_team_h team, ucc_status_t status)
 void tutti_setup_explain(ucc_team_h team, ucc_status_t status)
 {
     /* These steps need no peer, so one that has gone is not the cause: it may have met it too. */
-    if (team->setup->step == TUTTI_SETUP_COMPARE || team->setup->step == TUTTI_SETUP_QUEUE) {
+    if (team->setup->step <= TUTTI_SETUP_QUEUE && team->setup->step != TUTTI_SETUP_SPLIT) {
         tutti_setup_fail(team, status);
         return;
     }
@@ -172,6 +176,10 @@ void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tut
     TAILQ_FOREACH (team, &member->context->busy, busy_entry) {
         if (team->status != UCC_INPROGRESS || team->setup->attempt != attempt)
             continue;
+        /* It may have answered, and then have found a fault that we are about to find and name. */
+        if (team->setup->step == TUTTI_SETUP_RING && !loss->cause &&
+            !tutti_ring_awaits(team, member))
+            continue;
         tutti_detector_hear(team, loss);
         tutti_detector_suspect(team);
         tutti_setup_fail(
@@ -185,6 +193,17 @@ void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tut
     }
 }
 
+static void setup_inquire(ucc_team_h team, tutti_proc_t *awaited, double now)
+{
+    const uint64_t attempt = team->setup->attempt;
+    tutti_detector_give_up(team, awaited, now);
+    const tutti_failed_setup_t *failure = tutti_setup_failure(awaited, attempt);
+    if (failure)
+        tutti_setup_refused(awaited, attempt, &failure->loss);
+    else if (!awaited->segment.base)
+        tutti_control_ask_setup(team, awaited);
+}
+
 void tutti_setup_watch(ucc_team_h team, double now)
 {
     tutti_setup_t               *setup      = team->setup;
@@ -193,10 +212,12 @@ void tutti_setup_watch(ucc_team_h team, double now)
 
     if (setup->since == 0)
         setup->since = now;
+    if (awaited && setup->step == TUTTI_SETUP_RING)
+        tutti_outage_await(awaited, setup->since, now);
     if (setup->step == TUTTI_SETUP_OOB ||
         !tutti_watchdog_time_to_ask(team, setup->since, &setup->ask_at, now))
         return;
-    /* After the client's allgather all members have come, so nobody is merely late. */
+    /* After the client's allgather or ring all members have come, so nobody is merely late. */
     if (setup->oob.deadline != 0 && now > setup->since + team->context->settings->setup_timeout) {
         tutti_setup_fail(
             team, tutti_fail(UCC_ERR_TIMED_OUT,
@@ -210,16 +231,13 @@ void tutti_setup_watch(ucc_team_h team, double now)
         return;
     }
     tutti_detector_give_up(team, awaited, now);
+    if (awaited && setup->step == TUTTI_SETUP_RING) {
+        tutti_ring_repeat(team);
+        setup_inquire(team, awaited, now);
+    }
     for (unsigned i = 0; i < 2; i++) {
-        if (messages[i]->status == UCC_INPROGRESS) {
-            awaited = TUTTI_OWNER(messages[i]->peer, tutti_proc_view_t, peer)->proc;
-            tutti_detector_give_up(team, awaited, now);
-            const tutti_failed_setup_t *failure = tutti_setup_failure(awaited, setup->attempt);
-            if (failure)
-                tutti_setup_refused(awaited, setup->attempt, &failure->loss);
-            else if (!awaited->segment.base)
-                tutti_control_ask_setup(team, awaited);
-        }
+        if (messages[i]->status == UCC_INPROGRESS)
+            setup_inquire(team, awaited = tutti_proc_of(messages[i]->peer), now);
     }
     if (awaited && !setup->said_late && now > setup->since + team->context->settings->late_after) {
         setup->said_late = true;

@@ -14,6 +14,7 @@
 static void team_free_tables(ucc_team_h team)
 {
     free(team->members);
+    tutti_directory_release(team->directory);
     free(team->eps);
     free(team->label);
     free(team->tls);
@@ -158,6 +159,8 @@ void tutti_teams_tick(ucc_context_h context)
         if (team->status == UCC_INPROGRESS)
             tutti_setup_watch(team, now);
     }
+    if (context->n_failed_setups) /* A rank of a ring reads of that in our segment. */
+        tutti_procs_greet_newcomers(context);
     tutti_watchdog_tick(context, now);
 }
 

@@ -36,12 +36,25 @@ static size_t descriptors_to_connect(const tutti_proc_t *proc)
     return count;
 }
 
+/* The same for a remote member that is no peer yet. */
+static size_t descriptors_to_reach(ucc_context_h context)
+{
+    size_t count = 0;
+    for (unsigned i = 0; i < context->n_transports; i++)
+        count += context->transports[i].attr.far_descriptors;
+    return count;
+}
+
 void tutti_descriptors_reserve(ucc_context_h context)
 {
-    size_t              wanted = DESCRIPTORS_OF_CONTEXT;
-    const tutti_proc_t *proc;
-    struct rlimit       limit;
+    size_t                   wanted = DESCRIPTORS_OF_CONTEXT;
+    const tutti_proc_t      *proc;
+    const tutti_directory_t *directory;
+    struct rlimit            limit;
 
+    LIST_FOREACH (directory, &context->directories, entry)
+        wanted =
+            MAX(wanted, DESCRIPTORS_OF_CONTEXT + directory->size * descriptors_to_reach(context));
     for (proc = SLIST_FIRST(&context->remote); proc; proc = SLIST_NEXT(proc, entry))
         wanted += descriptors_to_connect(proc);
     for (proc = SLIST_FIRST(&context->local); proc; proc = SLIST_NEXT(proc, entry))
@@ -74,7 +87,8 @@ ucc_status_t tutti_descriptors_check(ucc_team_h team)
     struct rlimit limit;
     rlim_t        needed = 0;
     for (uint32_t rank = 0; rank < team->size; rank++)
-        needed += descriptors_to_connect(team->members[rank].proc);
+        needed += team->members[rank].proc ? descriptors_to_connect(team->members[rank].proc)
+                                           : descriptors_to_reach(team->context);
     if (!needed || getrlimit(RLIMIT_NOFILE, &limit) < 0 ||
         (needed += descriptors_open(&limit)) <= limit.rlim_cur)
         return UCC_OK;

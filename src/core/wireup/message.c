@@ -3,6 +3,7 @@
 #include "core/wireup/message.h"
 
 #include "core/hooks.h"
+#include "core/objects/team.h"
 #include "core/wireup/transport.h"
 
 #include <stdlib.h>
@@ -54,7 +55,7 @@ static void message_deliver(tutti_message_t *message, tutti_transport_t *transpo
                             const tutti_arrival_t *arrival)
 {
     tutti_proc_t *from   = message->core.senders
-                               ? message->core.senders[arrival->header.key.source].proc
+                               ? tutti_team_proc(message->core.senders, arrival->header.key.source)
                            : message->peer ? tutti_proc_of(message->peer)
                                            : NULL;
     const bool    fits   = arrival->bytes <= message->bytes;

@@ -17,13 +17,6 @@ typedef struct tutti_messages {
     bool                closed;
 } tutti_messages_t;
 
-/* A rank of a team. */
-typedef struct tutti_member {
-    tutti_proc_t *proc;
-    uint32_t      number; /* Its own for the team: the `team` of the keys that we send it. */
-
-} tutti_member_t;
-
 ucc_status_t tutti_messages_open(ucc_context_h context);
 /* Before the transports go: ends posted receives, and drops what has come and what will. */
 void tutti_messages_close(ucc_context_h context);

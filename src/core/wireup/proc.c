@@ -88,25 +88,42 @@ static void peer_view_init(tutti_proc_t *proc, unsigned index)
     }
 }
 
-tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address)
+static tutti_proc_t *peer_new(ucc_context_h context, const tutti_address_t *address)
 {
-    tutti_proc_t *proc = tutti_proc_find(context, address->id);
-    if (proc)
-        return proc;
-
-    const size_t head = sizeof(*proc) + context->n_transports * sizeof(tutti_proc_view_t);
-    if (!(proc = calloc(1, head + address->bytes)))
+    const size_t  head = sizeof(tutti_proc_t) + context->n_transports * sizeof(tutti_proc_view_t);
+    tutti_proc_t *proc = calloc(1, head + address->bytes);
+    if (!proc)
         return NULL;
     proc->id      = address->id;
     proc->address = memcpy((char *)proc + head, address, address->bytes);
     proc->context = context;
     proc->local   = address->machine == context->fdpass.machine;
+    for (unsigned i = 0; i < context->n_transports; i++)
+        peer_view_init(proc, i);
+    return proc;
+}
+
+tutti_proc_t *tutti_proc_new_lost(ucc_context_h context)
+{
+    const tutti_address_t nowhere = {
+        .bytes = sizeof(nowhere), .machine = ~context->fdpass.machine, .host = "unknown"};
+    tutti_proc_t *proc = peer_new(context, &nowhere);
+    if (proc) {
+        proc->fate     = TUTTI_PROC_UNREACHABLE;
+        proc->released = true;
+    }
+    return proc;
+}
+
+tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address)
+{
+    tutti_proc_t *proc = tutti_proc_find(context, address->id);
+    if (proc || !(proc = peer_new(context, address)))
+        return proc;
     if (!tsearch(proc, &context->proc_tree, tutti_compare_ids)) {
         free(proc);
         return NULL;
     }
-    for (unsigned i = 0; i < context->n_transports; i++)
-        peer_view_init(proc, i);
     SLIST_INSERT_HEAD(proc->local ? &context->local : &context->remote, proc, entry);
     return proc;
 }
@@ -184,7 +201,7 @@ void tutti_proc_forget(tutti_proc_t *proc)
 }
 
 /* An address is too long for a note, so it lies in a segment. */
-ucc_status_t tutti_proc_introduce(tutti_proc_t *proc)
+static ucc_status_t peer_introduce(tutti_proc_t *proc)
 {
     ucc_context_h   context = proc->context;
     tutti_segment_t segment;
@@ -198,6 +215,16 @@ ucc_status_t tutti_proc_introduce(tutti_proc_t *proc)
     status = tutti_fdpass_send(&context->fdpass, proc->id, PEER_INTRODUCTION_KEY, fd, NULL, 0);
     close(fd);
     return status;
+}
+
+bool tutti_proc_approach(tutti_proc_t *proc)
+{
+    if (!proc->local || !proc->context->segment.base || proc->met)
+        return true;
+    if (!proc->introduced)
+        proc->introduced = peer_introduce(proc) == UCC_OK;
+    tutti_fdpass_poll(&proc->context->fdpass);
+    return tutti_proc_meet(proc) == UCC_OK;
 }
 
 void tutti_procs_greet_newcomers(ucc_context_h context)

@@ -74,19 +74,24 @@ struct tutti_proc {
     const tutti_address_t *address;
     ucc_context_h          context;
     SLIST_ENTRY(tutti_proc) entry;
-    bool              local;
-    bool              greeted, met; /* We have sent it our segment; we have had its answer. */
-    bool              watched;      /* It is our neighbour in a team that spans machines. */
-    bool              said_goodbye, released, jammed;
-    bool              ended;     /* We have seen for ourselves that its context no longer exists. */
-    unsigned          receipts;  /* For its sends, which the transport has yet to take. */
-    unsigned          letters;   /* The same for the core's own messages to it. */
-    bool              pinned;    /* A transport points at it for good. */
-    uint32_t          sightings; /* Those of its segment, at our last look. */
-    tutti_fate_t      fate;
-    double            lost_at;
-    tutti_outage_t    outage;
-    tutti_segment_t   segment;
+    bool            local;
+    bool            greeted, met; /* We have sent it our segment; we have had its answer. */
+    bool            introduced;   /* We have sent it our address too. */
+    bool            watched;      /* It is our neighbour in a team that spans machines. */
+    bool            said_goodbye, released, jammed;
+    bool            ended;     /* We have seen for ourselves that its context no longer exists. */
+    unsigned        receipts;  /* For its sends, which the transport has yet to take. */
+    unsigned        letters;   /* The same for the core's own messages to it. */
+    bool            pinned;    /* A transport points at it for good. */
+    uint32_t        sightings; /* Those of its segment, at our last look. */
+    tutti_fate_t    fate;
+    double          lost_at;
+    tutti_outage_t  outage;
+    tutti_segment_t segment;
+    struct {
+        uint64_t id;
+        uint32_t distance;     /* 0 once it has been answered. */
+    } asked;                   /* Its last question: see team/ring.c. */
     tutti_proc_view_t views[]; /* By transport. */
 };
 
@@ -103,6 +108,8 @@ bool tutti_address_is_sound(const tutti_address_t *address, size_t room);
 
 /* Finds or adds the peer with this address. NULL if memory runs out. */
 tutti_proc_t *tutti_proc_add(ucc_context_h context, const tutti_address_t *address);
+/* One that is in no table, and whose messages all fail. The caller frees it. */
+tutti_proc_t *tutti_proc_new_lost(ucc_context_h context);
 tutti_proc_t *tutti_proc_find(ucc_context_h context, uint64_t id);
 void          tutti_procs_free(ucc_context_h context);
 
@@ -117,10 +124,11 @@ bool tutti_proc_in_use(const tutti_proc_t *proc);
 /* Frees one that is not, and that no team has. */
 void tutti_proc_forget(tutti_proc_t *proc);
 
-/* The first gives our address and greeting to a local peer that does not know us. The second takes
- * those of others, and greets them in turn. */
-ucc_status_t tutti_proc_introduce(tutti_proc_t *proc);
-void         tutti_procs_greet_newcomers(ucc_context_h context);
+/* Polled before the first letter to a peer that may not know us, until it returns true. A local one
+ * gets our address and greeting, so that letters go through shared memory, which a dying process
+ * cannot jam. The second takes those of others, and greets them in turn. */
+bool tutti_proc_approach(tutti_proc_t *proc);
+void tutti_procs_greet_newcomers(ucc_context_h context);
 
 /* Local peers swap their context segments once, when they first share a team. Both calls answer
  * UCC_INPROGRESS where they must be repeated. A peer may be met and yet have no segment. */

@@ -39,8 +39,6 @@ static ucc_status_t client_fail_everywhere(client_t *client)
 /* Without a `failure`, the address gets another turn. */
 static ucc_status_t client_disconnect(client_t *client, const char *failure)
 {
-    if (client->served)
-        return client_fail(client, UCC_ERR_IO_ERROR, failure, -1);
     client->failures[client->attempts++ % ROOT_LISTENERS] = failure;
     client->verified                                      = false;
     connection_close(&client->connection);
@@ -51,7 +49,7 @@ static ucc_status_t client_disconnect(client_t *client, const char *failure)
 /* A root that has too many unverified connections may drop ours, which is no failure. */
 static ucc_status_t client_disconnect_errno(client_t *client)
 {
-    const bool dropped = !client->served && (errno == ECONNRESET || errno == EPIPE);
+    const bool dropped = errno == ECONNRESET || errno == EPIPE;
     return client_disconnect(client, dropped                 ? NULL
                                      : errno == ECONNREFUSED ? "nobody listens"
                                                              : strerror(errno));
@@ -75,38 +73,40 @@ static ucc_status_t client_connect(client_t *client)
     return client_fail_everywhere(client);
 }
 
-static void client_post(client_t *client)
-{
-    connection_send(&client->connection,
-                    (connection_header_t){.rank = client->rank, .size = client->size},
-                    client->mine);
-}
-
 /* The root's first message only shows that it has the secret. */
 static ucc_status_t client_take_message(client_t *client)
 {
-    const connection_t *connection = &client->connection;
-    if (connection->header.status)
+    connection_t *connection = &client->connection;
+    if (connection->header.status < 0)
         return client_fail(client, (ucc_status_t)connection->header.status,
-                           (const char *)connection->body, (int)connection->header.bytes);
-    if (!client->verified) {
-        client->verified = true;
-        client_post(client);
+                           connection->body ? (const char *)connection->body : "",
+                           (int)connection->header.bytes);
+    if (connection->header.status == UCC_INPROGRESS) {
+        client->back_at  = tutti_now() + connection->header.pause_ms * 1e-3;
+        client->verified = false;
+        connection_close(connection);
         return UCC_INPROGRESS;
     }
-    if (!client->mine || connection->header.bytes != client->size * client->mine->bytes)
-        return client_fail(client, ERROR_USAGE, "the id is from another version of Tutti", -1);
-    memcpy(client->all, connection->body, connection->header.bytes);
-    client->served = true;
-    return UCC_OK;
+    if (client->verified)
+        return UCC_OK;
+    client->verified = true;
+    connection_send(connection,
+                    (connection_header_t){.rank   = client->rank,
+                                          .size   = client->size,
+                                          .wanted = client->wanted,
+                                          .token  = client->token},
+                    client->mine);
+    return UCC_INPROGRESS;
 }
 
 static ucc_status_t client_advance(client_t *client)
 {
-    if (client->connection.fd < 0)
+    if (client->connection.fd < 0 && tutti_now() >= client->back_at)
         return client_connect(client);
     struct pollfd polled = connection_pollfd(&client->connection);
     poll(&polled, 1, CLIENT_POLL_MS);
+    if (client->connection.fd < 0)
+        return UCC_INPROGRESS;
     switch (connection_advance(&client->connection, client->id.secret)) {
     case CONNECTION_MESSAGE:
         return client_take_message(client);
@@ -121,43 +121,24 @@ static ucc_status_t client_advance(client_t *client)
     }
 }
 
-static ucc_status_t client_allgather(void *mine, void *all, size_t bytes, void *info,
-                                     void **request)
+ucc_status_t client_exchange(void *state, const void *ours, size_t bytes, const void **wanted,
+                             size_t *wanted_bytes)
 {
-    client_t *client = *request = info;
-    free(client->mine);
-    if (!(client->mine = payload_seal(mine, bytes)))
+    client_t *client = state;
+    if (!client->mine && !(client->mine = payload_seal(ours, bytes)))
         return error_no_memory("a rank's address");
-    client->all = all;
-    if (client->verified)
-        client_post(client);
-    return UCC_OK;
-}
-
-static ucc_status_t client_test(void *request)
-{
-    client_t          *client = request;
-    const ucc_status_t status = atomic_load(client->cancelled)
+    const ucc_status_t status = client->cancelled && atomic_load(client->cancelled)
                                     ? client_fail(client, UCC_ERR_IO_ERROR, "it was aborted", -1)
                                     : client_advance(client);
+    *wanted                   = client->connection.body;
+    *wanted_bytes             = client->connection.header.bytes;
     return status < 0 ? tutti_fail(status, "%s", client->error) : status;
 }
 
-static ucc_status_t client_forget(void *request)
-{
-    (void)request;
-    return UCC_OK;
-}
-
-ucc_oob_coll_t client_open(client_t *client)
+void client_open(client_t *client)
 {
     client->connection.fd = -1;
-    return (ucc_oob_coll_t){.allgather = client_allgather,
-                            .req_test  = client_test,
-                            .req_free  = client_forget,
-                            .coll_info = client,
-                            .n_oob_eps = client->size,
-                            .oob_ep    = client->rank};
+    client->token         = randombytes_random();
 }
 
 void client_close(client_t *client)

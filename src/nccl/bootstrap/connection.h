@@ -22,8 +22,12 @@ typedef struct payload {
 } payload_t;
 
 typedef struct connection_header {
-    uint32_t rank, size; /* A client's. */
-    int64_t  status;     /* The root's. With an error, the payload is its text. */
+    uint32_t rank, size, wanted; /* A client's. It asks for the payload of rank `wanted`, */
+    uint32_t token;              /* and draws this, by which the root knows it again. */
+    /* The root's. With an error, the payload is its text. With UCC_INPROGRESS, it hangs up, and the
+     * client comes back after the pause. */
+    int32_t  status;
+    uint32_t pause_ms;
     uint64_t bytes;
     uint8_t  key[crypto_secretbox_KEYBYTES];
 } connection_header_t;

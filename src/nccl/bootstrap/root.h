@@ -1,6 +1,6 @@
 /* The bootstrap root: a thread of the process that made a unique id. Each rank connects to it as a
- * client, and it runs the allgathers that make their contexts. It ends when they have all left, or
- * with the first fault, which it tells to all that have come. */
+ * client and leaves a payload. Once all have come, it gets that of one other rank. The root ends
+ * when all have theirs, or know of the first fault. */
 #ifndef TUTTI_NCCL_ROOT_H
 #define TUTTI_NCCL_ROOT_H
 

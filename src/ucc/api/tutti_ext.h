@@ -276,6 +276,25 @@ ucc_status_t tutti_recovery_finalize(tutti_recovery_h recovery);
 ucc_status_t tutti_team_subset_post(ucc_team_h parent, const uint32_t *ranks, uint32_t size,
                                     uint64_t id, ucc_team_h *team);
 
+/* ---- Version 5: teams of many ranks ---- */
+
+/* An allgather gives every address to every rank. In a ring, each needs only the next one's. */
+typedef struct tutti_ring {
+    /* Passes `ours` on to the rank before, and gives that of the rank after, which for the last is
+     * rank 0. It must stay until ucc_team_create_test returns. That alone calls this, until it
+     * returns other than UCC_INPROGRESS or UCC_SETUP_TIMEOUT has passed. It may block. */
+    ucc_status_t (*exchange)(void *arg, const void *ours, size_t bytes, const void **next,
+                             size_t *next_bytes);
+    void    *arg;
+    uint32_t rank, size;
+    uint64_t id; /* Equal on all ranks, not 0, and new to each of their contexts. */
+} tutti_ring_t;
+
+/* As ucc_team_create_post. The context needs no allgather. A rank receives and keeps a few bytes
+ * for each member, and the whole addresses only of those that it talks to. */
+ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *ring,
+                                  ucc_team_h *team);
+
 #pragma GCC visibility pop
 END_C_DECLS
 

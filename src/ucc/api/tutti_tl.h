@@ -141,12 +141,12 @@ typedef struct tutti_message {
     uintptr_t scratch[8]; /* The TL's own. */
     struct tutti_message_core {
         void (*ended)(struct tutti_message *message); /* May be NULL. */
-        void                      *owner;
-        const struct tutti_member *senders; /* By rank, for a receive from any of them. */
-        struct tutti_transport    *transport;
-        bool                       posted;  /* A receive that nothing has matched. */
-        bool                       fetched; /* One that was matched by an offer. */
-    } core;                                 /* The core's own. */
+        void                   *owner;
+        ucc_team_h              senders; /* For a receive from any of its ranks. */
+        struct tutti_transport *transport;
+        bool                    posted;  /* A receive that nothing has matched. */
+        bool                    fetched; /* One that was matched by an offer. */
+    } core;                              /* The core's own. */
 } tutti_message_t;
 
 #define TUTTI_LINK_PATH_BYTES 48

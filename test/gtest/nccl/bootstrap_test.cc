@@ -115,7 +115,7 @@ TEST(CudaNcclBootstrap, TheWireShowsNoSecretAndItsReplayIsRefused)
         join_and_leave(relayed, 0, 1);
         relay.join();
         for (const std::string &bytes : heard) {
-            EXPECT_LT(1024U, bytes.size());
+            EXPECT_LT(256U, bytes.size());
             EXPECT_EQ(std::string::npos, bytes.find(std::string(id.secret, 8)));
             EXPECT_EQ(std::string::npos,
                       bytes.find(std::string(8, '\0'))); /* An address has many. */

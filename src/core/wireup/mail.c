@@ -1,5 +1,7 @@
 /* Cuts letters into pieces, and puts them together again. */
-#include "core/recovery/mail.h"
+#include "core/wireup/mail.h"
+
+#include "core/wireup/transport.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -55,9 +57,10 @@ static void mail_sent(tutti_message_t *message)
     free(message);
 }
 
-void tutti_mail_send(tutti_mail_t *mail, tutti_proc_t *to, tutti_mail_kind_t kind,
-                     const void *first, size_t first_bytes, const void *rest, size_t rest_bytes)
+void tutti_mail_send(tutti_proc_t *to, tutti_mail_kind_t kind, const void *first,
+                     size_t first_bytes, const void *rest, size_t rest_bytes)
 {
+    tutti_mail_t      *mail      = &to->context->mail;
     tutti_transport_t *transport = tutti_mail_transport(to);
     tutti_mail_head_t  head      = {.from   = mail->context->id,
                                     .to     = to->id,

@@ -1,14 +1,16 @@
 /* Letters of any length between contexts, which need share no team. They may be lost or overtaken,
  * so their senders repeat them. All of it runs under the context's lock. */
-#ifndef TUTTI_CORE_RECOVERY_MAIL_H
-#define TUTTI_CORE_RECOVERY_MAIL_H
+#ifndef TUTTI_CORE_WIREUP_MAIL_H
+#define TUTTI_CORE_WIREUP_MAIL_H
 
-#include "core/wireup/members.h"
+#include "core/wireup/proc.h"
 
 /* With its header, it fits one cell of tl/shm, so it needs no answer from its receiver. */
 #define TUTTI_MAIL_PIECE_BYTES 2000
 
 typedef enum {
+    TUTTI_MAIL_ASK_CONTACTS, /* See team/ring.c, as for the next. */
+    TUTTI_MAIL_CONTACTS,
     TUTTI_MAIL_CONSENSUS,
     TUTTI_MAIL_APPLY, /* From a joiner to its sponsor, as is the next. */
     TUTTI_MAIL_WITHDRAW,
@@ -46,11 +48,11 @@ void tutti_mail_open(tutti_mail_t *mail, ucc_context_h context);
 void tutti_mail_free(tutti_mail_t *mail);
 
 /* The transport that would carry a letter, or NULL. */
-tutti_transport_t *tutti_mail_transport(const tutti_proc_t *to);
+struct tutti_transport *tutti_mail_transport(const tutti_proc_t *to);
 
 /* Sends two parts as one letter. */
-void tutti_mail_send(tutti_mail_t *mail, tutti_proc_t *to, tutti_mail_kind_t kind,
-                     const void *first, size_t first_bytes, const void *rest, size_t rest_bytes);
+void tutti_mail_send(tutti_proc_t *to, tutti_mail_kind_t kind, const void *first,
+                     size_t first_bytes, const void *rest, size_t rest_bytes);
 
 /* The next whole letter, which the caller frees, or NULL. */
 tutti_letter_t *tutti_mail_take(tutti_mail_t *mail);
