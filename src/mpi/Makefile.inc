@@ -11,8 +11,10 @@ mpi_sources = \
 	src/mpi/collectives.c src/mpi/collectives.h \
 	src/mpi/comm.c src/mpi/comm.h \
 	src/mpi/completion.c src/mpi/completion.h \
+	src/mpi/fold.c src/mpi/fold.h \
 	src/mpi/job.c src/mpi/job.h \
 	src/mpi/layer.c src/mpi/layer.h \
+	src/mpi/lineage.c src/mpi/lineage.h \
 	src/mpi/narrow.c src/mpi/narrow.h \
 	src/mpi/progress.c src/mpi/progress.h \
 	src/mpi/request.c src/mpi/request.h \

@@ -1,6 +1,7 @@
 /* Finds a communicator's comm_t, which an attribute holds, and makes its teams. */
 #include "mpi/comm.h"
 
+#include "mpi/lineage.h"
 #include "mpi/progress.h"
 
 #include <stdlib.h>
@@ -16,8 +17,10 @@ void comm_release(comm_t *comm)
 {
     if (--comm->users)
         return;
-    for (int i = 0; i < N_TEAMS && comm->teams[i]; i++)
-        ucc_team_destroy(comm->teams[i]);
+    for (int i = 0; i < N_TEAMS; i++) {
+        if (comm->teams[i])
+            ucc_team_destroy(comm->teams[i]);
+    }
     free(comm->arrays);
     comm->next_spare = comm_spares;
     comm_spares      = comm;
@@ -26,8 +29,10 @@ void comm_release(comm_t *comm)
 void comm_abort(comm_t *comm, const char *reason)
 {
     progress_lock();
-    for (int i = 0; i < N_TEAMS && comm->teams[i]; i++)
-        tutti_team_abort(comm->teams[i], reason);
+    for (int i = 0; i < N_TEAMS; i++) {
+        if (comm->teams[i])
+            tutti_team_abort(comm->teams[i], reason);
+    }
     progress_unlock();
 }
 
@@ -61,12 +66,20 @@ static comm_t *comm_new(MPI_Comm handle)
     comm->teams[TEAM_BLOCKING] = comm->teams[TEAM_REQUESTS] = NULL;
     comm->arrays                                            = NULL;
     comm->tags                                              = 0;
+    comm->made                                              = UCC_INPROGRESS;
     comm->ready                                             = false;
     comm->users                                             = 1;
     comm->verdict = inter ? LEFT_INTERCOMM : comm->size == 1 ? LEFT_ONE_RANK : SERVED;
     comm->handle  = handle;
     PMPI_Comm_set_attr(handle, comm_key, comm);
     return comm;
+}
+
+/* We can neither join our peers' call, nor leave it to the MPI alone. */
+static void comm_give_up(MPI_Comm handle)
+{
+    tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a communicator");
+    PMPI_Abort(handle, MPI_ERR_NO_MEM);
 }
 
 comm_t *comm_look_up(MPI_Comm handle)
@@ -80,9 +93,7 @@ comm_t *comm_look_up(MPI_Comm handle)
     if (!handle || handle == MPI_COMM_NULL || PMPI_Comm_get_attr(handle, comm_key, &comm, &found))
         return &invalid;
     if (!found && !(comm = comm_new(handle))) {
-        /* We can neither join our peers' call, nor leave it to the MPI alone. */
-        tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a communicator");
-        PMPI_Abort(handle, MPI_ERR_NO_MEM);
+        comm_give_up(handle);
         return &invalid;
     }
     comm_cache[HANDLE_HASH(handle, COMM_CACHE_BITS)] = comm;
@@ -118,7 +129,7 @@ static int64_t comm_agree(const comm_t *comm, int64_t value)
     return code != MPI_SUCCESS || values[1] ? -1 : values[0];
 }
 
-static ucc_status_t comm_create_team(const comm_t *comm, int *ranks, uint64_t id, ucc_team_h *team)
+static ucc_status_t comm_post_team(const comm_t *comm, int *ranks, uint64_t id, ucc_team_h *team)
 {
     const ucc_team_params_t params = {
         .mask   = UCC_TEAM_PARAM_FIELD_EP_MAP | UCC_TEAM_PARAM_FIELD_ID,
@@ -129,17 +140,44 @@ static ucc_status_t comm_create_team(const comm_t *comm, int *ranks, uint64_t id
 
     PMPI_Comm_get_name(comm->handle, name, &length);
     progress_lock();
-    ucc_status_t status = ucc_team_create_post(&layer.context, 1, &params, team);
-    if (status == UCC_OK) {
+    const ucc_status_t status = ucc_team_create_post(&layer.context, 1, &params, team);
+    if (status == UCC_OK)
         tutti_team_set_name(*team, length ? name : NULL, (const uint32_t *)ranks);
-        while ((status = ucc_team_create_test(*team)) == UCC_INPROGRESS) {
-            progress_unlock();
-            progress_poll_mpi();
-            progress_lock();
-        }
-    }
     progress_unlock();
     return status;
+}
+
+/* A nonblocking call may have started it. */
+static ucc_status_t comm_create_team(const comm_t *comm, int *ranks, uint64_t id, ucc_team_h *team)
+{
+    ucc_status_t status = *team ? UCC_OK : comm_post_team(comm, ranks, id, team);
+    for (bool open = status == UCC_OK; open; open = status == UCC_INPROGRESS) {
+        progress_poll_mpi();
+        progress_lock();
+        status = ucc_team_create_test(*team);
+        progress_catch_up();
+        progress_unlock();
+    }
+    return status;
+}
+
+verdict_t comm_start_team(comm_t *comm)
+{
+    if (comm->teams[TEAM_REQUESTS])
+        return SERVED;
+    const uint64_t id = lineage_id(comm->handle);
+    if (!id)
+        return LEFT_TEAM_NOT_YET;
+    const verdict_t of_world = comm_find(MPI_COMM_WORLD)->verdict;
+    if (of_world != SERVED)
+        return of_world;
+
+    int *ranks = malloc(2 * sizeof(int) * comm->size);
+    if (!ranks || !comm_find_members(comm, ranks) ||
+        comm_post_team(comm, ranks, id, &comm->teams[TEAM_REQUESTS]) != UCC_OK)
+        comm_give_up(comm->handle);
+    free(ranks);
+    return SERVED;
 }
 
 void comm_make_teams(comm_t *comm)
@@ -155,9 +193,12 @@ void comm_make_teams(comm_t *comm)
         /* Threads may make teams of the same members at once. The id tells those apart. */
         const int64_t id =
             comm_agree(comm, ranks ? (int64_t)layer.rank << 32 | syscall(SYS_gettid) : -1);
-        bool made = id >= 0;
-        for (int i = 0; i < N_TEAMS && made; i++)
-            made = comm_agree(comm, comm_create_team(comm, ranks, id, &comm->teams[i])) == 0;
+        bool           made      = id >= 0;
+        const uint64_t inherited = lineage_id(comm->handle);
+        for (int i = 0; i < N_TEAMS && made; i++) {
+            const uint64_t its = i == TEAM_REQUESTS && inherited ? inherited : (uint64_t)id;
+            made = comm_agree(comm, comm_create_team(comm, ranks, its, &comm->teams[i])) == 0;
+        }
         if (!made)
             comm->verdict = LEFT_NO_TEAM;
     }

@@ -14,12 +14,13 @@ enum { TEAM_BLOCKING, TEAM_REQUESTS, N_TEAMS };
 
 typedef struct comm {
     _Atomic(MPI_Comm) handle;         /* MPI_COMM_NULL once the program has freed it. */
-    ucc_team_h        teams[N_TEAMS]; /* NULL until comm_make_teams. */
+    ucc_team_h        teams[N_TEAMS]; /* NULL until they are needed. */
     verdict_t         verdict;
     bool              ready; /* It has teams that work. */
     int               rank, size;
     unsigned          tags;  /* How many its persistent collectives have taken. */
-    unsigned          users; /* The handle and our requests. Under the lock. */
+    unsigned          users; /* The handle and our requests. Under the lock, as is the next. */
+    ucc_status_t      made;  /* What its early requests have last found of their team. */
     uint64_t    *arrays;     /* Room for the counts of one call, until the library has read them. */
     struct comm *next_spare;
 } comm_t;
@@ -45,6 +46,9 @@ static inline comm_t *comm_find(MPI_Comm handle)
 
 /* Waits for all ranks. If it fails on any of them, the verdict says so on all. */
 void comm_make_teams(comm_t *comm);
+
+/* Only starts the team for requests, and waits for nobody. Returns who serves them. */
+verdict_t comm_start_team(comm_t *comm);
 
 /* For an error that keeps this rank out of a call: its peers then fail too, and do not wait. */
 void comm_abort(comm_t *comm, const char *reason);

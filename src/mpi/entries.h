@@ -33,8 +33,14 @@
     X(Request_get_status) X(Request_get_status_all) X(Request_get_status_any) \
     X(Request_get_status_some)
 
+#define CONSTRUCTOR_ENTRIES(X)                                                    \
+    X(Comm_create) X(Comm_split) X(Comm_split_type) X(Cart_create) X(Cart_sub)    \
+    X(Graph_create) X(Dist_graph_create) X(Dist_graph_create_adjacent)         \
+    X(Comm_create_group)
+
 #define ALL_ENTRIES(X)                                                        \
-    COLLECTIVE_ENTRIES(X) COMPLETION_ENTRIES(X) X(Init) X(Init_thread)        \
+    COLLECTIVE_ENTRIES(X) COMPLETION_ENTRIES(X) CONSTRUCTOR_ENTRIES(X)        \
+    X(Init) X(Init_thread)                                                    \
     X(Start) X(Startall) X(Request_free) X(Type_free) X(Op_free)
 // clang-format on
 

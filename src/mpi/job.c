@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* A fold gathers all ranks' terms, where the MPI's algorithms move each element about twice. */
+/* Up to here a fold gathers all ranks' terms, in one call. In shares it moves each twice. */
 #define JOB_FOLD_MOST_BYTES (128 << 10)
 
 /* How many blocks a side has. */
@@ -257,6 +257,22 @@ static void job_plan_kernel(job_t *job, const call_t *call, const operands_t *op
         job_set_even(JOB_DST(job), dst, out->count, type->kernel);
 }
 
+static void job_plan_shares(job_t *job, const call_t *call, const operands_t *operands)
+{
+    const piece_t *in = &operands->in, *out = &operands->out;
+    const size_t   bytes    = in->count * in->size;
+    const bool     receives = operands->receives && (call->kind != KIND_EXSCAN || job->comm->rank);
+
+    job->in_shares = true;
+    job->elements  = *in;
+    job_arrays(job, JOB_SRC(job));
+    job_set_even(JOB_SRC(job), job->dense ? in->buffer : job_stage(job, &job->input, *in, bytes),
+                 bytes, UCC_DT_UINT8);
+    job_set_even(JOB_DST(job),
+                 job->dense || !receives ? out->buffer : job_stage(job, &job->output, *out, bytes),
+                 bytes, UCC_DT_UINT8);
+}
+
 static verdict_t job_plan_fold(job_t *job, const call_t *call, const operands_t *operands)
 {
     const piece_t *in = &operands->in, *out = &operands->out;
@@ -265,8 +281,12 @@ static verdict_t job_plan_fold(job_t *job, const call_t *call, const operands_t 
     const bool     scatters =
         call->kind == KIND_REDUCE_SCATTER || call->kind == KIND_REDUCE_SCATTER_BLOCK;
 
-    if (!scatters && term > (size_t)JOB_FOLD_MOST_BYTES / size)
-        return LEFT_LARGE_FOLD;
+    if (!scatters && term > (size_t)JOB_FOLD_MOST_BYTES / size) {
+        if (call->form != FORM_BLOCKING)
+            return LEFT_LARGE_FOLD;
+        job_plan_shares(job, call, operands);
+        return SERVED;
+    }
     job->fold  = call->op;
     job->terms = call->kind == KIND_SCAN ? rank + 1 : call->kind == KIND_EXSCAN ? rank : size;
     char *src  = job->dense ? in->buffer : job_stage(job, &job->input, *in, sent);
@@ -318,9 +338,9 @@ verdict_t job_plan(job_t *job, comm_t *comm, const call_t *call)
     job->args.flags     = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT;
     job->args.root      = call->root;
     job->input = job->output = NULL;
-    job->prefill = job->empty = false;
-    job->failure              = UCC_OK;
-    job->fold                 = MPI_OP_NULL;
+    job->prefill = job->empty = job->in_shares = false;
+    job->failure                               = UCC_OK;
+    job->fold                                  = MPI_OP_NULL;
     if (call->root < 0 || call->root >= comm->size) /* It is 0 in a call that has none. */
         return LEFT_ARGUMENT;
     if (call->kind >= KIND_REDUCE)
@@ -338,8 +358,15 @@ int job_store(const job_t *job)
 {
     if (!job->output)
         return MPI_SUCCESS;
-    return job->fold == MPI_OP_NULL ? stage_empty(job->output)
-                                    : stage_fold(job->output, job->terms, job->fold, job->dense);
+    if (job->fold == MPI_OP_NULL)
+        return stage_empty(job->output);
+    const piece_t *result = job->output->pieces;
+    const int      code   = stage_fold(job->output, job->terms, job->fold, job->dense);
+    return code || !job->terms
+               ? code
+               : types_copy(result,
+                            job->output->memory + (job->terms - 1) * result->count * result->size,
+                            UNPACK);
 }
 
 static bool job_stage_uses(const stage_t *stage, MPI_Datatype type)

@@ -18,6 +18,9 @@ typedef struct job {
     MPI_Op fold; /* Or MPI_OP_NULL. */
     int    terms;
     bool   dense;
+    /* A large one is folded in shares instead, from `src` to `dst` of `args`, which are packed. */
+    bool    in_shares;
+    piece_t elements;
 } job_t;
 
 /* Fills `args`, but for a tag. It is local. Whatever the verdict, job_free ends the job. */

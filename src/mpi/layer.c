@@ -4,6 +4,7 @@
 #include "mpi/collectives.h"
 #include "mpi/comm.h"
 #include "mpi/completion.h"
+#include "mpi/lineage.h"
 #include "mpi/progress.h"
 #include "mpi/request.h"
 #include "mpi/summary.h"
@@ -156,6 +157,7 @@ static int layer_close(MPI_Comm comm, int key, void *value, void *state)
     summary_report(); /* It waits for all ranks, so that none leaves while a peer needs it. */
     layer.open = false;
     comm_close();
+    lineage_close();
     request_close();
     layer_disconnect();
     return PMPI_Comm_free(&layer.world);
@@ -181,6 +183,7 @@ static void layer_open(void)
     if (layer.size > 1)
         layer_connect();
     layer.open = true;
+    lineage_open();
     comm_open();
 }
 
@@ -208,6 +211,7 @@ void *const *tutti_mpi_attach(void *const own[N_ENTRIES])
         [ENTRY_Init] = entry_Init, [ENTRY_Init_thread] = entry_Init_thread};
     layer.own = own;
     collectives_attach(entries);
+    lineage_attach(entries);
     request_attach(entries);
     completion_attach(entries);
     return entries;

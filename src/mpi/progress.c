@@ -51,6 +51,7 @@ void progress_poll(void)
         return;
     }
     ucc_context_progress(layer.context);
+    progress_catch_up();
     progress_unlock();
 }
 
@@ -74,6 +75,7 @@ ucc_status_t progress_wait(ucc_coll_req_h request)
             polls = PROGRESS_LATER_POLLS;
         }
         ucc_context_progress(layer.context);
+        progress_catch_up();
     }
     return status;
 }
@@ -93,6 +95,7 @@ static void *progress_run(void *unused)
     while (progress_nap()) {
         for (double end = 0; progress_try_lock();) {
             const bool moved = tutti_context_advance(layer.context);
+            progress_catch_up();
             progress_unlock();
             if (moved)
                 end = tutti_now() + PROGRESS_ANSWER_SECONDS;

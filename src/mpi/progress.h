@@ -12,6 +12,8 @@ typedef struct progress {
     atomic_uint wanted; /* Threads that wait for the lock. Those that only poll give way to them. */
     atomic_uint active; /* Our requests that have been started, and not yet completed. */
     atomic_bool lively; /* One has been started since the thread last looked. */
+    /* Set while requests wait for their teams to be made, and posts those that can go on. */
+    void (*catch_up)(void);
 } progress_t;
 
 extern progress_t progress;
@@ -29,6 +31,13 @@ static inline void progress_lock(void)
 static inline void progress_unlock(void)
 {
     atomic_store_explicit(&progress.locked, false, memory_order_release);
+}
+
+/* The caller holds the lock, and has just polled. */
+static inline void progress_catch_up(void)
+{
+    if (TUTTI_UNLIKELY(progress.catch_up))
+        progress.catch_up();
 }
 
 /* Polls the library once. */

@@ -11,6 +11,7 @@
 typedef enum {
     REQUEST_SPARE,
     REQUEST_INACTIVE,
+    REQUEST_EARLY, /* Its team is being made. */
     REQUEST_RUNNING,
     REQUEST_DELIVERED
 } request_state_t;
@@ -23,6 +24,8 @@ struct request {
     int                     code; /* Once it is delivered. */
     job_t                   job;
     LIST_ENTRY(request) entry; /* Among the spares, or the borrowers. */
+    TAILQ_ENTRY(request) early_entry;
+    uint64_t *arrays; /* Those that an early one has taken from its communicator. */
 };
 
 /* A type or an operation that the program has freed while a request needs it. */
@@ -38,6 +41,7 @@ static MPI_Status         request_empty_status;
 /* These are under the lock. A borrower is a request with a stage, which names a type. */
 static LIST_HEAD(, request) request_spares, request_borrowers;
 static deferred_t *request_deferred;
+static TAILQ_HEAD(, request) request_early = TAILQ_HEAD_INITIALIZER(request_early);
 
 static request_t *request_find(MPI_Request handle)
 {
@@ -55,7 +59,7 @@ bool request_is_ours(MPI_Request handle)
 request_t *request_find_active(MPI_Request handle)
 {
     request_t *request = request_find(handle);
-    return request && request->state >= REQUEST_RUNNING ? request : NULL;
+    return request && request->state >= REQUEST_EARLY ? request : NULL;
 }
 
 static void request_set_state(request_t *request, request_state_t state)
@@ -166,48 +170,99 @@ static bool request_add_spare(void)
     return true;
 }
 
-/* The caller holds the lock. A post fails only on a team that is gone. */
-static void request_post(request_t *request)
+/* The caller holds the lock, here and in the next three. A post fails only on a team that is gone.
+ */
+static void request_post(request_t *request, ucc_status_t status)
 {
-    request->code = layer_error(ucc_collective_post(request->job.request));
+    request->code =
+        layer_error(status == UCC_OK ? ucc_collective_post(request->job.request) : status);
     request_set_state(request, request->code ? REQUEST_DELIVERED : REQUEST_RUNNING);
+}
+
+static void request_count_active(void)
+{
     atomic_store_explicit(&progress.lively, true, memory_order_relaxed);
     progress.active++;
 }
 
+static ucc_status_t request_init(job_t *job)
+{
+    return ucc_collective_init(&job->args, &job->request, job->comm->teams[TEAM_REQUESTS]);
+}
+
+/* All teams are tested first, so that none is made between two of its requests. */
+static void request_catch_up(void)
+{
+    request_t *request, *next;
+    TAILQ_FOREACH (request, &request_early, early_entry)
+        request->job.comm->made = UCC_OPERATION_INITIALIZED;
+    TAILQ_FOREACH (request, &request_early, early_entry) {
+        comm_t *comm = request->job.comm;
+        if (comm->made == UCC_OPERATION_INITIALIZED)
+            comm->made = ucc_team_create_test(comm->teams[TEAM_REQUESTS]);
+    }
+    for (request = TAILQ_FIRST(&request_early); request; request = next) {
+        comm_t *comm = request->job.comm;
+        next         = TAILQ_NEXT(request, early_entry);
+        if (comm->made == UCC_INPROGRESS)
+            continue;
+        TAILQ_REMOVE(&request_early, request, early_entry);
+        const ucc_status_t status = comm->made == UCC_OK ? request_init(&request->job) : comm->made;
+        free(request->arrays);
+        if (status != UCC_OK) /* It is too late to leave it to the MPI, and peers must not wait. */
+            tutti_team_abort(comm->teams[TEAM_REQUESTS], "it cannot prepare a call");
+        request_post(request, status);
+    }
+    progress.catch_up = TAILQ_EMPTY(&request_early) ? NULL : request_catch_up;
+}
+
 ucc_status_t request_create(const job_t *job, const call_t *call)
 {
+    comm_t      *comm   = job->comm;
     ucc_status_t status = UCC_OK;
     progress_lock();
     if (LIST_EMPTY(&request_spares) && !request_add_spare())
         status = tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for an MPI request");
     request_t *request = LIST_FIRST(&request_spares);
+    const bool early   = !comm->ready && comm->made != UCC_OK;
     if (status == UCC_OK) {
-        request->job = *job;
-        status       = ucc_collective_init(&request->job.args, &request->job.request,
-                                           job->comm->teams[TEAM_REQUESTS]);
+        request->job         = *job;
+        request->job.request = NULL;
+        status               = early ? UCC_OK : request_init(&request->job);
     }
-    if (status == UCC_OK) {
-        LIST_REMOVE(request, entry);
-        if (request_borrows(request))
-            LIST_INSERT_HEAD(&request_borrowers, request, entry);
-        job->comm->users++;
-        *call->request      = request->handle;
-        request->persistent = call->form == FORM_PERSISTENT;
-        if (request->persistent)
-            request_set_state(request, REQUEST_INACTIVE);
-        else
-            request_post(request);
+    if (status != UCC_OK) {
+        progress_unlock();
+        return status;
     }
+    LIST_REMOVE(request, entry);
+    if (request_borrows(request))
+        LIST_INSERT_HEAD(&request_borrowers, request, entry);
+    comm->users++;
+    *call->request      = request->handle;
+    request->persistent = call->form == FORM_PERSISTENT;
+    if (request->persistent) {
+        request_set_state(request, REQUEST_INACTIVE);
+    } else if (early) {
+        request->arrays = comm->arrays;
+        comm->arrays    = NULL;
+        TAILQ_INSERT_TAIL(&request_early, request, early_entry);
+        request_set_state(request, REQUEST_EARLY);
+        progress.catch_up = request_catch_up;
+    } else {
+        request_post(request, UCC_OK);
+    }
+    if (!request->persistent)
+        request_count_active();
     progress_unlock();
-    return status;
+    return UCC_OK;
 }
 
 static void request_release(request_t *request)
 {
     const bool borrowed = request_borrows(request);
     progress_lock();
-    ucc_collective_finalize(request->job.request);
+    if (request->job.request)
+        ucc_collective_finalize(request->job.request);
     comm_release(request->job.comm);
     if (borrowed)
         LIST_REMOVE(request, entry);
@@ -221,12 +276,15 @@ static void request_release(request_t *request)
 
 bool request_has_ended(const request_t *request)
 {
-    return request->state == REQUEST_DELIVERED ||
-           ucc_collective_test(request->job.request) != UCC_INPROGRESS;
+    const request_state_t state = request->state;
+    return state == REQUEST_DELIVERED ||
+           (state != REQUEST_EARLY && ucc_collective_test(request->job.request) != UCC_INPROGRESS);
 }
 
 void request_wait(request_t *request)
 {
+    for (; request->state == REQUEST_EARLY; progress_poll_mpi())
+        progress_poll();
     if (request_has_ended(request))
         return;
     progress_lock();
@@ -274,7 +332,8 @@ static int entry_Start(MPI_Request *handle)
         return layer_raise(request->job.comm->handle, code);
     }
     progress_lock();
-    request_post(request);
+    request_post(request, UCC_OK);
+    request_count_active();
     progress_unlock();
     return MPI_SUCCESS;
 }

@@ -1,17 +1,17 @@
 /* Decides who runs a call, and runs a blocking one. */
 #include "mpi/serve.h"
 
+#include "mpi/fold.h"
 #include "mpi/progress.h"
 #include "mpi/request.h"
 
-/* Making a team waits for all ranks, which a nonblocking call must not do. */
 static verdict_t serve_find_team(comm_t *comm, form_t form)
 {
-    if (TUTTI_UNLIKELY(!comm->ready)) {
-        if (form == FORM_NONBLOCKING)
-            return LEFT_TEAM_NOT_YET;
-        comm_make_teams(comm);
-    }
+    if (TUTTI_LIKELY(comm->ready))
+        return SERVED;
+    if (form == FORM_NONBLOCKING)
+        return comm_start_team(comm);
+    comm_make_teams(comm);
     return comm->verdict;
 }
 
@@ -91,6 +91,8 @@ verdict_t serve_call(const call_t *call, int *code)
         status = job.failure;
     else if (call->form != FORM_BLOCKING)
         status = request_create(&job, call);
+    else if (job.in_shares)
+        status = fold_in_shares(&job, call);
     else if (!job.empty)
         status = serve_blocking(comm, &job.args);
 

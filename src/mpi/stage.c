@@ -71,7 +71,7 @@ static int stage_reduce(const piece_t *shape, char *left, char *right, MPI_Op op
 }
 
 /* An operation takes elements in their type's layout, so each term is unpacked into one of two
- * buffers in turn. The result is packed over the last term. */
+ * buffers in turn. */
 static int stage_fold_unpacked(const stage_t *stage, int terms, MPI_Op op)
 {
     const piece_t *result = stage->pieces;
@@ -95,9 +95,9 @@ static int stage_fold_unpacked(const stage_t *stage, int terms, MPI_Op op)
         code = types_copy(&two[term % 2], stage->memory + term * bytes, UNPACK);
         if (term && !code)
             code = stage_reduce(result, two[1 - term % 2].buffer, two[term % 2].buffer, op);
+        if (term && !code)
+            code = types_copy(&two[term % 2], stage->memory + term * bytes, PACK);
     }
-    if (!code)
-        code = types_copy(&two[(terms - 1) % 2], stage->memory + (terms - 1) * bytes, PACK);
     free(copies);
     return code;
 }
@@ -108,12 +108,12 @@ int stage_fold(const stage_t *stage, int terms, MPI_Op op, bool dense)
     const size_t   bytes  = result->count * result->size;
     int            code   = MPI_SUCCESS;
 
-    if (!terms || !bytes)
+    if (terms < 2 || !bytes)
         return MPI_SUCCESS;
     if (!dense)
-        code = stage_fold_unpacked(stage, terms, op);
-    for (int term = 1; dense && term < terms && !code; term++)
+        return stage_fold_unpacked(stage, terms, op);
+    for (int term = 1; term < terms && !code; term++)
         code = stage_reduce(result, stage->memory + (term - 1) * bytes,
                             stage->memory + term * bytes, op);
-    return code ? code : types_copy(result, stage->memory + (terms - 1) * bytes, UNPACK);
+    return code;
 }

@@ -24,8 +24,8 @@ stage_t *stage_new_pairs(piece_t pairs);
 int stage_fill(const stage_t *stage);
 int stage_empty(const stage_t *stage);
 
-/* As stage_empty, for a stage that holds `terms` packed values of its one piece: the piece becomes
- * their reduction, from left to right. */
+/* For a stage that holds `terms` packed values of its one piece. Each becomes the reduction of
+ * those up to it, from left to right. */
 int stage_fold(const stage_t *stage, int terms, MPI_Op op, bool dense);
 
 #endif

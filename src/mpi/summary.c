@@ -14,18 +14,21 @@ static const char *const summary_kinds[N_KINDS] = {
     "scan",      "exscan"};
 
 static const char *const summary_reasons[N_VERDICTS] = {
-    [LEFT_CLOSED]       = "the call came before MPI_Init",
-    [LEFT_ONE_RANK]     = "the communicator has one rank",
-    [LEFT_INTERCOMM]    = "it is an intercommunicator",
-    [LEFT_OTHER_JOB]    = "the communicator has ranks of another job",
-    [LEFT_FOREIGN_GPU]  = "the MPI may take GPU memory that this Tutti cannot (see --host-only)",
-    [LEFT_NO_TEAM]      = "no team could be made for the communicator",
-    [LEFT_TEAM_NOT_YET] = "the communicator has had only nonblocking collectives",
+    [LEFT_CLOSED]      = "the call came before MPI_Init",
+    [LEFT_ONE_RANK]    = "the communicator has one rank",
+    [LEFT_INTERCOMM]   = "it is an intercommunicator",
+    [LEFT_OTHER_JOB]   = "the communicator has ranks of another job",
+    [LEFT_FOREIGN_GPU] = "the MPI may take GPU memory that this Tutti cannot (see --host-only)",
+    [LEFT_NO_TEAM]     = "no team could be made for the communicator",
+    [LEFT_TEAM_NOT_YET] =
+        "the communicator was made by only some of its parent's ranks, and has had "
+        "only nonblocking collectives",
     [LEFT_NO_TAG]       = "the communicator has had 65,536 persistent collectives",
     [LEFT_NO_TRANSPORT] = "the settings leave no transport for the call",
     [LEFT_OPERATION]    = "the standard does not define the operation for the type, or it is rare",
-    [LEFT_LARGE_FOLD]   = "a scan or a user's operation has over 128 KiB on all ranks together",
-    [LEFT_ARGUMENT]     = "an argument is invalid",
+    [LEFT_LARGE_FOLD] =
+        "a request's scan or user's operation has over 128 KiB on all ranks together",
+    [LEFT_ARGUMENT] = "an argument is invalid",
 };
 
 void summary_open(void)

@@ -305,21 +305,104 @@ static void threads_make_teams_at_once(void)
         pthread_join(threads[i], NULL);
 }
 
-/* A peer joins the call only after this rank has gone on. */
+enum { WAYS_TO_MAKE = 10 };
+
+/* The last way involves only a group, so its first calls are the MPI's. */
+static MPI_Comm make_comm(int way)
+{
+    const int yes = true, none = 0, no_edges[] = {0, 0, 0, 0, 0, 0, 0, 0};
+    MPI_Comm  comm, grid;
+    MPI_Group group;
+    MPI_Comm_group(WORLD, &group);
+    if (way == 0) {
+        MPI_Request request;
+        MPI_Comm_idup(WORLD, &comm, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else if (way == 1) {
+        MPI_Comm_split(WORLD, rank ? MPI_UNDEFINED : 0, 0, &comm); /* The others count it too. */
+        if (rank == 0) {                                           /* But not this. */
+            MPI_Comm_group(MPI_COMM_SELF, &group);
+            MPI_Comm_create_group(WORLD, group, 0, &comm);
+        }
+        MPI_Comm_split(WORLD, 0, rank, &comm);
+    } else if (way == 2) {
+        MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &comm);
+    } else if (way == 3) {
+        MPI_Comm_create(WORLD, group, &comm);
+    } else if (way <= 5) {
+        MPI_Cart_create(WORLD, 1, &size, &yes, false, &grid);
+        way == 4 ? MPI_Comm_dup(grid, &comm) : MPI_Cart_sub(grid, &yes, &comm);
+        MPI_Comm_free(&grid);
+    } else if (way == 6) {
+        MPI_Graph_create(WORLD, size, no_edges, &none, false, &comm);
+    } else if (way == 7) {
+        MPI_Dist_graph_create(WORLD, 0, &none, &none, &none, &none, MPI_INFO_NULL, false, &comm);
+    } else if (way == 8) {
+        MPI_Dist_graph_create_adjacent(WORLD, 0, &none, &none, 0, &none, &none, MPI_INFO_NULL,
+                                       false, &comm);
+    } else {
+        MPI_Comm_create_group(WORLD, group, 0, &comm);
+    }
+    MPI_Group_free(&group);
+    return comm;
+}
+
+/* A peer joins the calls only after this rank has gone on, and ends them while this one blocks. */
 static void first_nonblocking_calls_do_not_block(void)
 {
-    MPI_Comm    comm;
-    MPI_Request request;
-    int         sum;
-    MPI_Comm_dup(WORLD, &comm);
-    if (rank == 1)
-        MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
-    MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, comm, &request);
-    if (rank == 0)
-        MPI_Send(NULL, 0, MPI_INT, 1, 0, WORLD);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    CHECK(sum == total);
-    MPI_Comm_free(&comm);
+    for (int way = 0; way < WAYS_TO_MAKE; way++) {
+        MPI_Comm    comm = make_comm(way);
+        MPI_Request requests[2];
+        MPI_Status  statuses[2];
+        int         counts[size], places[2][size], got[2][size];
+        if (rank == 1)
+            MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        for (int call = 0; call < 2; call++) {
+            for (int i = 0; i < size; i++)
+                counts[i] = 1, places[call][i] = call ? size - 1 - i : i;
+            MPI_Iallgatherv(&rank, 1, MPI_INT, got[call], counts, places[call], MPI_INT, comm,
+                            &requests[call]);
+        }
+        if (rank == 0)
+            MPI_Sendrecv(NULL, 0, MPI_INT, 1, 0, NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+        MPI_Waitall(2, requests, statuses);
+        if (rank == 1)
+            MPI_Send(NULL, 0, MPI_INT, 0, 0, WORLD);
+        for (int i = 0; i < size; i++)
+            CHECK(got[0][i] == i && got[1][i] == size - 1 - i);
+        if (way % 2)
+            MPI_Barrier(comm);
+        MPI_Comm_free(&comm);
+    }
+}
+
+static void add_pairs(void *left, void *right, int *count, MPI_Datatype *type)
+{
+    (void)type;
+    for (int i = 0; i < 2 * *count; i++)
+        ((int *)right)[i] += ((int *)left)[i];
+}
+
+static void a_large_scan_and_a_users_operation_take_several_rounds(void)
+{
+    MPI_Datatype pair;
+    MPI_Op       op;
+    for (int i = 0; i < LARGE; i++)
+        large[i] = i + rank;
+    MPI_Scan(MPI_IN_PLACE, large, LARGE - 1, MPI_INT, MPI_SUM, WORLD);
+    for (int i = 0; i < LARGE; i++)
+        CHECK(large[i] == (i < LARGE - 1 ? (rank + 1) * i + rank * (rank + 1) / 2 : i + rank));
+
+    MPI_Type_contiguous(2, MPI_INT, &pair);
+    MPI_Type_commit(&pair);
+    MPI_Op_create(add_pairs, true, &op);
+    for (int i = 0; i < LARGE; i++)
+        large[i] = i + rank;
+    MPI_Allreduce(MPI_IN_PLACE, large, LARGE / 2, pair, op, WORLD);
+    for (int i = 0; i < LARGE; i++)
+        CHECK(large[i] == size * i + total);
+    MPI_Op_free(&op);
+    MPI_Type_free(&pair);
 }
 
 static void an_intercommunicator_is_the_mpis(void)
@@ -381,6 +464,7 @@ int main(int argc, char **argv)
     PROMISE(errors_go_to_the_handler)
     PROMISE(threads_make_teams_at_once)
     PROMISE(first_nonblocking_calls_do_not_block)
+    PROMISE(a_large_scan_and_a_users_operation_take_several_rounds)
     PROMISE(an_intercommunicator_is_the_mpis)
     PROMISE(large_counts_work_under_every_mpi)
     return MPI_Finalize();

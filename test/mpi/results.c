@@ -256,9 +256,12 @@ int main(int argc, char **argv)
     own_state    = shared_state * MOST_RANKS + rank + 1000;
     make_layouts();
     MPI_Op_create(compose, false, &composition);
-    MPI_Barrier(comm);
-    for (int round = 0; round < strtol(argv[1], NULL, 10); round++)
+    for (int round = 0; round < strtol(argv[1], NULL, 10); round++) {
+        if (round % 20 == 0) /* Its first call may then be of any form. */
+            MPI_Comm_dup(reversed, &comm);
         run_round(round, composition);
+    }
+    MPI_Barrier(comm);
     for (int i = 1; i < N_LAYOUTS; i++)
         MPI_Type_free(&layouts[i].type);
     return MPI_Finalize();

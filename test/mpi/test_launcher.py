@@ -114,7 +114,7 @@ def test_random_collectives_give_what_the_mpi_gives(tree, reference, mpi):
     assert done.stdout.splitlines() == reference
     calls = summary(done.stderr)
     assert len(calls.pop("")) == 17, done.stderr
-    assert all("over 128 KiB" in reason for reason in calls), done.stderr
+    assert all("a request's scan" in reason for reason in calls), done.stderr
 
 
 @under("Open MPI 5")
@@ -132,8 +132,9 @@ def test_mpis_promises_hold(tree, mpi):
     promised = re.findall(r"^    PROMISE\((\w+)\)", (HERE / "promises.c").read_text(), re.MULTILINE)
     assert done.stdout.split() == promised
     calls = summary(done.stderr)
-    assert calls.pop("")["allreduce"] > 160
-    assert sorted(sum(rows.values()) for rows in calls.values()) == [2, 2, 2, 2, 4], done.stderr
+    served = calls.pop("")
+    assert served["allreduce"] > 160 and served["allgatherv"] >= 36
+    assert sorted(sum(rows.values()) for rows in calls.values()) == [2, 2, 2, 4, 4], done.stderr
 
 
 @pytest.mark.parametrize(
