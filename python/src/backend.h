@@ -247,6 +247,7 @@ public:
         rank_       = handles.rank;
         size_       = handles.size;
         configured_ = true;
+        recorded_   = nullptr;
         job_ranks_.resize(size_);
         std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
         options_->global_ranks_in_group.clear();
@@ -696,6 +697,9 @@ private:
         /* PyTorch describes a group only after it has made it. */
         if (!works_ && !pg_desc_.empty() && pg_desc_ != "undefined")
             check(tutti_team_set_name(team_->handle, pg_desc_.c_str(), job_ranks_.data()));
+        if (const std::lock_guard lock(team_mutex_); !recorded_)
+            recorded_ = std::make_shared<RecordedGroup>(
+                RecordedGroup{options_->group_name, pg_desc_, job_ranks_, rank_});
         return c10::make_intrusive<Work>(team_, ++works_, rank_, type, title, profiled);
     }
 
@@ -707,7 +711,7 @@ private:
                                                             : limit(options_->timeout);
         {
             const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-            add_calls(*work);
+            work->record(recorded_, title, profiled, add_calls);
         }
         work->follow_stream();
         if (!work->is_captured()) /* It asks after events, which would spoil a capture. */
@@ -725,6 +729,7 @@ private:
     bool                              configured_ = true;
     std::atomic<uint64_t>             works_      = 0;
     c10::intrusive_ptr<Work>          batch_;
+    std::shared_ptr<RecordedGroup>    recorded_; /* From its first call on. */
 };
 
 } // namespace tutti

@@ -48,6 +48,37 @@ auto join(const std::string &ticket, tutti::Duration timeout)
                     timeout);
 }
 
+py::list describe(const tutti::Record::Shapes &shapes)
+{
+    py::list all;
+    for (const auto &[sizes, type] : shapes)
+        all.append(py::make_tuple(std::vector(sizes.begin(), sizes.end()), c10::toString(type)));
+    return all;
+}
+
+py::list records()
+{
+    using namespace py::literals;
+    const auto object = py::module_::import("types").attr("SimpleNamespace");
+    py::list   all;
+    std::map<const tutti::RecordedGroup *, py::object> groups;
+    for (const tutti::Record &call : tutti::Recorder::instance().records()) {
+        const tutti::RecordedGroup &group     = *call.group;
+        py::object                 &described = groups[&group]; /* Its list of ranks may be long. */
+        if (!described)
+            described = object("name"_a = group.name, "description"_a = group.description,
+                               "ranks"_a = group.ranks, "rank"_a = group.rank);
+        all.append(object("group"_a = described, "title"_a = call.title,
+                          "inputs"_a = describe(call.inputs), "outputs"_a = describe(call.outputs),
+                          "timeout"_a = call.timeout, "on_gpu"_a = call.on_gpu,
+                          "peer"_a = call.peer, "id"_a = call.id,
+                          "collectives"_a = call.collectives, "messages"_a = call.messages,
+                          "created_ns"_a = call.created_ns, "ended_ns"_a = call.ended_ns,
+                          "failed"_a = call.failed));
+    }
+    return all;
+}
+
 } // namespace
 
 PYBIND11_MODULE(_backend, module)
@@ -70,6 +101,7 @@ PYBIND11_MODULE(_backend, module)
         .def("ticket", [](Backend &backend) { return py::bytes(backend.ticket()); })
         .def("perform_nocolor_split", [](const Backend &, const py::object & /* device */) {});
 
+    module.def("records", records);
     py::register_exception<tutti::Dropped>(module, "Dropped", PyExc_RuntimeError);
     module.def("create", Backend::from_store, WithoutGil());
     module.def("unconfigured", Backend::unconfigured, WithoutGil());

@@ -10,6 +10,7 @@
 #ifndef TUTTI_TORCH_WORK_H
 #define TUTTI_TORCH_WORK_H
 
+#include "recorder.h"
 #include "streams.h"
 #include "team.h"
 
@@ -122,7 +123,22 @@ public:
         const tutti_transfer_args_t args = {bytes.buffer, bytes.count, bytes.mem_type, peer,
                                             uint32_t(tag)};
         is_message_                      = true;
+        peer_                            = peer == TUTTI_ANY_RANK ? -1 : int(peer);
         add(init, &args);
+    }
+
+    /* Has the flight recorder show what `add_calls` adds. */
+    void record(const std::shared_ptr<RecordedGroup> &group, const char *title,
+                const Tensors &inputs, c10::function_ref<void(Work &)> add_calls)
+    {
+        const size_t before = results_.size();
+        peer_.reset();
+        add_calls(*this);
+        if (title && Recorder::instance().is_on())
+            records_.push_back(
+                Recorder::instance().add({group, title, Record::shapes(inputs),
+                                          Record::shapes(c10::ArrayRef(results_).slice(before)),
+                                          timeout, is_on_gpu(), peer_}));
     }
 
     /* The calls so far need all that the current stream holds now. */
@@ -333,7 +349,7 @@ private:
         if (async)
             event_.emplace(stream.device_type()).record(stream);
         enqueued_ = true;
-        finish();
+        end(nullptr);
     }
 
     bool event_has_come() const
@@ -444,6 +460,12 @@ private:
             event_.emplace(stream->device_type()).record(*stream);
     }
 
+    void end(const std::exception_ptr &failure)
+    {
+        Recorder::instance().end(records_, bool(failure));
+        finish(failure);
+    }
+
     /* For a work that is ready. */
     void settle(std::optional<c10::Stream> stream)
     {
@@ -451,10 +473,10 @@ private:
         try {
             if (!c10d::Work::isCompleted()) {
                 take_steps(stream);
-                finish();
+                end(nullptr);
             }
         } catch (...) {
-            finish(std::current_exception());
+            end(std::current_exception());
         }
     }
 
@@ -493,9 +515,11 @@ private:
     c10::SmallVector<Extent, 2>         inputs_;       /* Of the call that is being put together. */
     std::optional<at::Device>           device_;
     std::optional<c10::Stream>          stream_;
-    bool    one_stream_ = true, has_barrier_ = false, is_message_ = false;
-    bool    captured_ = false, enqueued_ = false;
-    Tensors results_;
+    bool                          one_stream_ = true, has_barrier_ = false, is_message_ = false;
+    bool                          captured_ = false, enqueued_ = false;
+    Tensors                       results_;
+    c10::SmallVector<uint64_t, 1> records_; /* Their ids. */
+    std::optional<int>            peer_;    /* Of the call that is being put together. */
 
     static inline thread_local std::vector<c10::intrusive_ptr<Work>> uncaptured_;
 

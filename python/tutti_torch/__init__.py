@@ -75,7 +75,10 @@ def _load() -> ModuleType:
             "--no-cache-dir"
         )
     backend = importlib.import_module("._backend", __name__)
+    recorder = importlib.import_module("._recorder", __name__)
+    recorder.install(backend)
     atexit.register(_finish, backend)
+    atexit.register(recorder.write_after_failure, backend)
     return backend
 
 
