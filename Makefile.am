@@ -40,7 +40,7 @@ bin_PROGRAMS    =
 check_PROGRAMS  =
 EXTRA_PROGRAMS  =
 BUILT_SOURCES   =
-EXTRA_DIST      = .ci .clang-format .clang-tidy CHANGELOG.md LICENSE MANIFEST.in autogen.sh \
+EXTRA_DIST      = .ci .clang-format .clang-tidy CHANGELOG.md LICENSE MANIFEST.in autogen.sh conda \
 	config/exports.map config/ucc.pc.in config/ucc-config.cmake.in docs examples pyproject.toml \
 	python scripts setup.py test/.clang-tidy test/bootstrap test/conftest.py test/docs test/fuzz \
 	test/mcast/guest test/mcast/test_multicast.py test/mpi test/package test/plans/plot.py \
