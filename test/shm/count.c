@@ -8,7 +8,7 @@
  * a step. The line gives the steps, their mean bytes, the flags read for each, and the bytes that
  * ranks read from another package's shared memory, over BYTES. */
 #include "components/tl/shm/inbox.h"
-#include "components/tl/shm/shm.h"
+#include "components/tl/shm/one_copy.h"
 #include "utils/names.h"
 #include "utils/text.h"
 
@@ -131,8 +131,10 @@ static void team_create(void)
                                                 .shared     = segment,
                                                 .pulses     = pulses,
                                                 .next_write = &rank->next_write};
-        require(tutti_plugin.context_create(&(tutti_tl_params_t){.shared = rank->peer.shared},
-                                            &rank->context) == UCC_OK &&
+        require(tutti_plugin.context_create(
+                    &(tutti_tl_params_t){.settings = &(shm_one_copy_t){SHM_ONE_COPY_NEVER},
+                                         .shared   = rank->peer.shared},
+                    &rank->context) == UCC_OK &&
                     tutti_plugin.team_post(rank->context, &rank->params, &rank->team) == UCC_OK,
                 "cannot make the team");
     }

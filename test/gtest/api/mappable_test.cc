@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -283,6 +284,78 @@ TEST(MappableMemory, ADeathInTheMiddleFailsTheOthersOrLeavesThemRight)
             EXPECT_EQ(UCC_ERR_IO_ERROR, call.finish(rank));
             EXPECT_TRUE(call.in_bounds());
             expect_named(rank, job, 1);
+        });
+    }
+}
+
+/* Where Yama keeps the ranks from reading each other, only root can run these. */
+class OneCopy : public testing::Test
+{
+protected:
+    void SetUp() override
+    {
+        const char *scope = "/proc/sys/kernel/yama/ptrace_scope";
+        if (geteuid() && access(scope, R_OK) == 0 && read_file(scope) != "0\n")
+            GTEST_SKIP() << "under Yama, reading a peer's memory takes root";
+    }
+
+    static Job job(unsigned ranks) { return Job(ranks).env("UCC_TL_SHM_ONE_COPY", "always"); }
+};
+
+TEST_F(OneCopy, IsRightAndMixesWithTheOtherWays)
+{
+    for (const char *last : {"always", "never"}) {
+        job(3).env(2, "UCC_TL_SHM_ONE_COPY", last).run([](Rank &rank) {
+            for (Allocator *memory : {static_cast<Allocator *>(&host_memory), &mappable}) {
+                Allocator &ours = rank.id ? host_memory : *memory;
+                Matrix{{UCC_COLL_TYPE_ALLGATHER, UCC_COLL_TYPE_ALLTOALL}, &ours, &ours}.at_size(
+                    rank, rank.world, 2 * MIB);
+            }
+        });
+    }
+}
+
+/* Only a read of the peer's own buffer could fail so. */
+TEST_F(OneCopy, ARefusalWithinACallFailsItWithALine)
+{
+    Job noisy       = job(2);
+    noisy.may_print = true;
+    noisy.run([](Rank &rank) {
+        Collective call({UCC_COLL_TYPE_ALLTOALL, MIB}, rank.world);
+        rank.meet();
+        ASSERT_OK(rank.id ? UCC_OK : call.start());
+        if (rank.id == 0)
+            refuse_system_call(SYS_process_vm_readv, EPERM);
+        rank.meet(false);
+        ASSERT_OK(rank.id ? call.start() : UCC_OK);
+        EXPECT_GT(UCC_OK, call.finish(rank));
+        EXPECT_TRUE(mentions(rank.said(), {rank.id ? "rank 0" : "cannot read rank 1's buffer"}));
+    });
+}
+
+TEST_F(OneCopy, ATimeoutOrADeathOfTheOwnerFailsTheReader)
+{
+    for (const bool dies : {false, true}) {
+        Job noisy       = job(2);
+        noisy.may_print = true;
+        noisy.dying     = dies ? Members{0} : Members{};
+        noisy.run([&](Rank &rank) {
+            rank.meet();
+            auto call =
+                std::make_unique<Collective>(Shape{UCC_COLL_TYPE_ALLGATHER, MIB}, rank.world);
+            set_timeout(call->args, rank.id ? 60 : 0.3);
+            for (unsigned turn = 0; turn < 2; turn++, rank.meet(false))
+                ASSERT_OK(rank.id == turn ? call->start() : UCC_OK);
+            if (rank.id == 0 && dies)
+                die(rank);
+            if (rank.id == 0) {
+                EXPECT_EQ(UCC_ERR_TIMED_OUT, call->finish(rank));
+                call.reset();
+            }
+            rank.meet(false);
+            if (rank.id == 1) {
+                EXPECT_EQ(dies ? UCC_ERR_IO_ERROR : UCC_ERR_TIMED_OUT, call->finish(rank));
+            }
         });
     }
 }

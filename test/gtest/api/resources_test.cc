@@ -183,7 +183,7 @@ ROUTED_SUITE(CopyPath, Route::DEFAULT, Route::SHM);
 TEST_P(CopyPath, IsFoundWhereSeccompRefusesCrossProcessCopies)
 {
     for (const unsigned refusing : {0b11, 0b10}) {
-        Job job    = job_of(2);
+        Job job    = job_of(2).env("UCC_TL_SHM_ONE_COPY", "always");
         job.before = [&](unsigned rank) {
             if (refusing >> rank & 1) {
                 refuse_system_call(SYS_process_vm_readv, EPERM);
@@ -196,7 +196,7 @@ TEST_P(CopyPath, IsFoundWhereSeccompRefusesCrossProcessCopies)
 
 TEST_P(CopyPath, IsFoundWhereARankStopsBeingReadableAfterSetUp)
 {
-    job_of(2).run([](Rank &rank) {
+    job_of(2).env("UCC_TL_SHM_ONE_COPY", "always").run([](Rank &rank) {
         large_calls(rank);
         refuse_system_call(SYS_process_vm_readv, EPERM);
         large_calls(rank);

@@ -4,6 +4,8 @@ shm_sources = \
 	src/components/tl/shm/inbox.c \
 	src/components/tl/shm/inbox.h \
 	src/components/tl/shm/mapped.c \
+	src/components/tl/shm/one_copy.c \
+	src/components/tl/shm/one_copy.h \
 	src/components/tl/shm/pairwise.c \
 	src/components/tl/shm/relay.c \
 	src/components/tl/shm/roles.h \

@@ -1,4 +1,4 @@
-/* Calls on mappable buffers, which ranks read from each other in place.
+/* Calls whose ranks read each other's buffers in place: mappable ones, or others by one copy.
  *
  * A rank offers its buffers in its slot. If all do, each reads what it needs, and waits until its
  * own readers have finished. If some rank takes the call's ordinary path, all follow it, so
@@ -7,12 +7,16 @@
  * A rank whose call fails withdraws its offer before its caller has the buffers back. A reader
  * checks the offers after its last read, so bytes that were read too late never pass for a result.
  */
+#include "components/tl/shm/one_copy.h"
 #include "components/tl/shm/roles.h"
 #include "components/tl/shm/views.h"
+
+#include <errno.h>
 
 /* Bits in a slot's `seq`. */
 #define MAPPED_OFFERED   (1ULL << 63)
 #define MAPPED_WITHDRAWN (1ULL << 62)
+#define MAPPED_ONE_COPY  (1ULL << 61) /* Of an offer. All ranks must make the same kind. */
 
 /* A slot's `place` counts the steps of its rank's results, and ends as this. */
 #define MAPPED_DONE UINT32_MAX
@@ -30,6 +34,11 @@ static shm_mapped_t *mapped_of(const shm_call_t *state)
 }
 
 /* ---- Offering ---- */
+
+static uint64_t mapped_offer(const shm_call_t *state, const tutti_call_t *call)
+{
+    return call->seq | MAPPED_OFFERED | (mapped_of(state)->one_copy ? MAPPED_ONE_COPY : 0);
+}
 
 static bool mapped_find(const tutti_buffer_t *buffer, tutti_file_place_t *place)
 {
@@ -58,15 +67,18 @@ bool shm_mapped_suits(shm_call_t *state, const tutti_call_t *call, shm_stage_fn 
     const ucc_coll_type_t pairs = UCC_COLL_TYPE_ALLTOALL | UCC_COLL_TYPE_ALLTOALLV;
     shm_mapped_t         *self  = mapped_of(state);
 
-    if (!mapped_find(shm_sends(call) ? &call->src : &call->dst, &self->src) || call->scale.run ||
-        (call->in_place && (call->type & pairs)))
+    if (call->scale.run || (call->in_place && (call->type & pairs)))
         return false;
+    self->otherwise = otherwise;
+    if ((self->one_copy = !mapped_find(shm_sends(call) ? &call->src : &call->dst, &self->src))) {
+        self->src = (tutti_file_place_t){.offset = (uintptr_t)call->src.base};
+        return shm_one_copy_suits(state->team, call);
+    }
     /* Ordinary paths share a root's work, and keep a large team's bytes from crossing sockets. */
     if ((call->type == UCC_COLL_TYPE_REDUCE && shm_two_phases(call)) ||
         (call->size >= SHM_LARGE_RANKS &&
          (call->reduction.run || !(call->type & (SHM_PERSONAL | SHM_TO_ROOT)))))
         return false;
-    self->otherwise = otherwise;
     return (call->type != UCC_COLL_TYPE_ALLREDUCE || mapped_find(&call->dst, &self->dst)) &&
            shm_views_work(state->team);
 }
@@ -130,6 +142,25 @@ static ucc_status_t mapped_output(const shm_call_t *state, const tutti_call_t *c
                : shm_copy_out(team, to, call->dst.mem_type, from, bytes);
 }
 
+static ucc_status_t mapped_fetch(shm_call_t *state, const tutti_call_t *call, uint32_t rank,
+                                 uint64_t offset, size_t bytes, char *to)
+{
+    shm_team_t       *team = state->team;
+    const shm_slot_t *slot = shm_slot(state, rank);
+    const char       *from;
+    if (!mapped_of(state)->one_copy) {
+        const ucc_status_t status = shm_view(team, rank, &slot->offer.src, offset, bytes, &from);
+        return status == UCC_OK ? mapped_output(state, call, to, from, bytes) : status;
+    }
+    if (shm_one_copy_read(team, rank, slot->offer.src.offset + offset, bytes, to))
+        return UCC_OK;
+    if (errno == ESRCH || TUTTI_ACQUIRE(slot->seq) & MAPPED_WITHDRAWN)
+        return UCC_INPROGRESS; /* It has died or given the call up, as the core finds. */
+    return tutti_team_error(team->params->team, UCC_ERR_NO_RESOURCE,
+                            "cannot read rank %u's buffer (UCC_TL_SHM_ONE_COPY): %s",
+                            tutti_job_rank(team->params->team, rank), strerror(errno));
+}
+
 /* These three make one step, and add its bytes to `*spent`. They answer UCC_OK once all is done. */
 
 static ucc_status_t mapped_copy(shm_call_t *state, const tutti_call_t *call, size_t *spent)
@@ -140,16 +171,12 @@ static ucc_status_t mapped_copy(shm_call_t *state, const tutti_call_t *call, siz
     const uint32_t     rank  = mapped_source(call, state->cursor);
     const tutti_span_t part  = mapped_part(state, call, rank);
     const size_t       bytes = MIN(part.bytes - self->taken, self->step_bytes);
-    const char        *from;
     ucc_status_t       status =
         self->taken ? UCC_OK : shm_check_count(state->team, call, rank, part.bytes);
 
-    if (status == UCC_OK && bytes &&
-        (status = shm_view(state->team, rank, &shm_slot(state, rank)->offer.src,
-                           (uint64_t)part.offset + self->taken, bytes, &from)) == UCC_OK)
-        status = mapped_output(state, call,
-                               tutti_block_at(&call->dst, shm_part(&call->dst, rank)) + self->taken,
-                               from, bytes);
+    if (status == UCC_OK && bytes)
+        status = mapped_fetch(state, call, rank, (uint64_t)part.offset + self->taken, bytes,
+                              tutti_block_at(&call->dst, shm_part(&call->dst, rank)) + self->taken);
     if (status != UCC_OK)
         return status;
     *spent += bytes + 1;
@@ -344,14 +371,15 @@ static ucc_status_t mapped_meet(shm_call_t *state, const tutti_call_t *call, boo
     for (; state->cursor < call->size; state->cursor++) {
         const shm_slot_t *slot = shm_slot(state, state->cursor);
         const uint64_t    seq  = TUTTI_ACQUIRE(slot->seq);
-        if (seq == (call->seq | MAPPED_OFFERED)) {
+        if (seq == mapped_offer(state, call)) {
             if (slot->check != call->check)
                 return UCC_ERR_INVALID_PARAM;
             continue;
         }
-        const uint64_t number = seq & ~(MAPPED_OFFERED | MAPPED_WITHDRAWN);
-        return seq == call->seq || number > call->seq ? mapped_give_way(state, call, moved)
-                                                      : UCC_INPROGRESS;
+        const uint64_t number = seq & ~(MAPPED_OFFERED | MAPPED_WITHDRAWN | MAPPED_ONE_COPY);
+        return number > call->seq || (number == call->seq && !(seq & MAPPED_WITHDRAWN))
+                   ? mapped_give_way(state, call, moved)
+                   : UCC_INPROGRESS;
     }
     state->opening = false;
     shm_all_arrived(state->team, call);
@@ -380,7 +408,7 @@ ucc_status_t shm_mapped_start(shm_call_t *state, const tutti_call_t *call, bool 
         return status == TUTTI_PASS ? mapped_give_way(state, call, moved) : status;
     slot->offer.src = mapped_of(state)->src;
     slot->place     = 0;
-    shm_publish_as(state, call, SHM_EVERYONE, call->seq | MAPPED_OFFERED);
+    shm_publish_as(state, call, SHM_EVERYONE, mapped_offer(state, call));
     *moved = true;
     return shm_enter(state, mapped_meet, call, moved);
 }
@@ -389,7 +417,7 @@ void shm_mapped_abort(shm_call_t *state, const tutti_call_t *call)
 {
     shm_slot_t *slot = shm_slot(state, call->rank);
     state->opening   = false;
-    if (slot->seq != (call->seq | MAPPED_OFFERED))
+    if (slot->seq != mapped_offer(state, call))
         return;
     TUTTI_RELEASE(slot->seq, call->seq | MAPPED_WITHDRAWN);
     __atomic_thread_fence(__ATOMIC_SEQ_CST); /* Before the caller's next store to its buffers. */

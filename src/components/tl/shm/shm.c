@@ -2,6 +2,7 @@
 #include "components/tl/shm/shm.h"
 
 #include "components/tl/shm/inbox.h"
+#include "components/tl/shm/one_copy.h"
 #include "components/tl/shm/roles.h"
 #include "components/tl/shm/views.h"
 #include "utils/reductions.h"
@@ -20,6 +21,19 @@
  * reading all their slots would take as long, and it takes any sum. Neither has been timed. */
 #define SHM_RELAY_BYTES      ((size_t)256 << 10)
 #define SHM_RELAY_SUMS_RANKS 64
+
+typedef struct {
+    shm_one_copy_t one_copy;
+} shm_settings_t;
+
+static const char *const shm_one_copy_names[] = {"auto", "always", "never", NULL};
+
+static const tutti_setting_t shm_settings[] = {
+    {"ONE_COPY", "auto",
+     "Whether allgathers and alltoalls from 1 MiB on read their peers' buffers by\n"
+     "process_vm_readv, where the kernel allows it. With auto they do on Skylake and Cascade Lake.",
+     TUTTI_SETTING_CHOICE, offsetof(shm_settings_t, one_copy), shm_one_copy_names},
+    {0}};
 
 ucc_status_t shm_reduce_staged(shm_team_t *team, const tutti_call_t *call, void *to,
                                ucc_memory_type_t type, size_t bytes)
@@ -50,6 +64,8 @@ static ucc_status_t shm_context_create(const tutti_tl_params_t *params, void **r
     }
     context->arena = (char *)params->shared + SHM_INBOX_BYTES;
     context->host  = host;
+    context->one_copy =
+        shm_one_copy_is_wanted(((const shm_settings_t *)params->settings)->one_copy);
 
     *result = context;
     return UCC_OK;
@@ -134,6 +150,7 @@ static ucc_status_t shm_team_post(void *context, const tutti_tl_team_params_t *p
         return tutti_unusable("out of memory");
     team->context         = context;
     team->params          = params;
+    team->one_copy        = team->context->one_copy;
     team->rank            = params->rank;
     team->size            = params->size;
     team->blocks          = params->shared;
@@ -319,10 +336,14 @@ static ucc_status_t shm_coll_abort(void *team, const tutti_call_t *call)
 }
 
 TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
-    .head       = {.size = sizeof(tutti_tl_t), .version = TUTTI_PLUGIN_VERSION, .name = "shm"},
-    .reach      = TUTTI_REACH_MACHINE,
-    .score      = 50,
-    .coll_types = TUTTI_ALL_COLL_TYPES,
+    .head                 = {.size           = sizeof(tutti_tl_t),
+                             .version        = TUTTI_PLUGIN_VERSION,
+                             .name           = "shm",
+                             .settings       = shm_settings,
+                             .settings_bytes = sizeof(shm_settings_t)},
+    .reach                = TUTTI_REACH_MACHINE,
+    .score                = 50,
+    .coll_types           = TUTTI_ALL_COLL_TYPES,
     .context_shared_bytes = SHM_INBOX_BYTES + SHM_ARENA_BYTES,
     .context_create       = shm_context_create,
     .context_destroy      = shm_context_destroy,

@@ -104,7 +104,8 @@ typedef struct shm_block {
     bool        ready;  /* On rank 0's block: it has. */
     int32_t     pid;
     uint64_t    pid_namespace;
-    shm_reach_t reach; /* Whether it can open the next rank's files. */
+    uint64_t    address; /* One that is valid in its process. */
+    shm_reach_t reach;   /* Whether it can open the next rank's files. */
 } shm_block_t;
 
 typedef struct shm_tree {
@@ -186,6 +187,7 @@ typedef struct shm_mapped {
     size_t             cut_bytes;       /* That each rank reduces for all, or 0. */
     uint32_t           steps, gathered; /* Of results: written, and read from all. */
     bool               uncached;
+    bool               one_copy; /* The buffers are ordinary, and `src.offset` is an address. */
 } shm_mapped_t;
 
 /* A slot of ours: the call that runs in it, and what its last call has left. */
@@ -229,6 +231,7 @@ struct shm_team {
     LIST_ENTRY(shm_team) viewer_entry;
     uint32_t reached; /* So many ranks are known to reach the next. */
     bool     told_reach;
+    bool     one_copy; /* It is wanted, and the kernel has not refused it. */
 };
 
 typedef struct shm_context {
@@ -245,6 +248,7 @@ typedef struct shm_context {
     double   sweep_at;
     uint64_t pid_namespace;
     int32_t  pid, reached_pid;
+    bool     one_copy;
 } shm_context_t;
 
 static inline shm_slot_t *shm_slot(const shm_call_t *state, uint32_t rank)

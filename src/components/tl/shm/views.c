@@ -41,6 +41,7 @@ void shm_views_post(shm_team_t *team)
     }
     block->pid           = context->pid;
     block->pid_namespace = context->pid_namespace;
+    block->address       = (uintptr_t)block;
 }
 
 void shm_views_probe(shm_team_t *team)
