@@ -279,19 +279,43 @@ typedef struct vec_format {
     vec_t (*widen)(vec_t x, size_t part);
     vec_t (*narrow)(const vec_t *parts);
     bool unzips; /* Each even part holds even elements, and the next one those between them. */
+    /* Optional: has bits set if either holds a NaN, at half the cost of one_nan for one. */
+    vec_t (*unordered)(vec_t a, vec_t b);
 } vec_format_t;
+
+#if VEC_BYTES == 32
+VEC_FN vec_t vec_unordered_f32(vec_t a, vec_t b)
+{
+    return (vec_t)_mm256_cmp_ps((__m256)a, (__m256)b, _CMP_UNORD_Q);
+}
+
+VEC_FN vec_t vec_unordered_f64(vec_t a, vec_t b)
+{
+    return (vec_t)_mm256_cmp_pd((__m256d)a, (__m256d)b, _CMP_UNORD_Q);
+}
+#else
+#define vec_unordered_f32 NULL
+#define vec_unordered_f64 NULL
+#endif
+
+#define VEC_FLOAT_FORMAT(F)                                                    \
+    {                                                                          \
+        .parts = 1, .one_nan = vec_one_nan_##F, .unordered = vec_unordered_##F \
+    }
 
 static const vec_format_t vec_u8 = {.parts = 1}, vec_u16 = {.parts = 1}, vec_u32 = {.parts = 1},
                           vec_u64 = {.parts = 1}, vec_i8 = {.parts = 1}, vec_i16 = {.parts = 1},
                           vec_i32 = {.parts = 1}, vec_i64 = {.parts = 1};
-static const vec_format_t vec_f32  = {.parts = 1, .one_nan = vec_one_nan_f32};
-static const vec_format_t vec_c32  = {.parts = 1, .one_nan = vec_one_nan_f32};
-static const vec_format_t vec_f64  = {.parts = 1, .one_nan = vec_one_nan_f64};
-static const vec_format_t vec_c64  = {.parts = 1, .one_nan = vec_one_nan_f64};
-static const vec_format_t vec_f16  = {2, vec_one_nan_f16, vec_f16_widen, vec_f16_narrow, false};
-static const vec_format_t vec_bf16 = {2, vec_one_nan_bf16, vec_bf16_widen, vec_bf16_narrow, true};
-static const vec_format_t vec_e4m3 = {4, NULL, vec_e4m3_widen, vec_e4m3_narrow, true};
-static const vec_format_t vec_e5m2 = {4, NULL, vec_e5m2_widen, vec_e5m2_narrow, true};
+static const vec_format_t vec_f32  = VEC_FLOAT_FORMAT(f32);
+static const vec_format_t vec_c32  = VEC_FLOAT_FORMAT(f32);
+static const vec_format_t vec_f64  = VEC_FLOAT_FORMAT(f64);
+static const vec_format_t vec_c64  = VEC_FLOAT_FORMAT(f64);
+static const vec_format_t vec_f16  = {2, vec_one_nan_f16, vec_f16_widen, vec_f16_narrow,
+                                      .unzips = false};
+static const vec_format_t vec_bf16 = {2, vec_one_nan_bf16, vec_bf16_widen, vec_bf16_narrow,
+                                      .unzips = true};
+static const vec_format_t vec_e4m3 = {4, NULL, vec_e4m3_widen, vec_e4m3_narrow, .unzips = true};
+static const vec_format_t vec_e5m2 = {4, NULL, vec_e5m2_widen, vec_e5m2_narrow, .unzips = true};
 
 #define vec_keep NULL
 
