@@ -21,8 +21,7 @@ static const char *const summary_reasons[N_VERDICTS] = {
     [LEFT_FOREIGN_GPU] = "the MPI may take GPU memory that this Tutti cannot (see --host-only)",
     [LEFT_NO_TEAM]     = "no team could be made for the communicator",
     [LEFT_TEAM_NOT_YET] =
-        "the communicator was made by only some of its parent's ranks, and has had "
-        "only nonblocking collectives",
+        "the communicator stems from a group or a merge, and has had only nonblocking collectives",
     [LEFT_NO_TAG]       = "the communicator has had 65,536 persistent collectives",
     [LEFT_NO_TRANSPORT] = "the settings leave no transport for the call",
     [LEFT_OPERATION]    = "the standard does not define the operation for the type, or it is rare",

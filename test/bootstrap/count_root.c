@@ -27,11 +27,13 @@ typedef struct {
 static shared_t *shared;
 static bool      is_root;
 
-/* The linker puts these between the bootstrap and the C library. */
-int     __real_poll(struct pollfd *fds, nfds_t count, int milliseconds);
-int     __wrap_poll(struct pollfd *fds, nfds_t count, int milliseconds);
-ssize_t __real_send(int fd, const void *data, size_t bytes, int flags);
-ssize_t __wrap_send(int fd, const void *data, size_t bytes, int flags);
+/* The linker puts these between the bootstrap and the C library. A sanitizer must see them too. */
+#pragma GCC visibility push(default)
+int                    __real_poll(struct pollfd *fds, nfds_t count, int milliseconds);
+int                    __wrap_poll(struct pollfd *fds, nfds_t count, int milliseconds);
+ssize_t                __real_send(int fd, const void *data, size_t bytes, int flags);
+ssize_t                __wrap_send(int fd, const void *data, size_t bytes, int flags);
+#pragma GCC visibility pop
 
 int __wrap_poll(struct pollfd *fds, nfds_t count, int milliseconds)
 {

@@ -14,10 +14,10 @@ RANKS_A_MACHINE = 8
 
 
 def count(program, *arguments):
-    variables = {"UCC_COMPONENT_PATH": PROGRAMS, "UCC_TLS": "count,shm", "UCC_LINK_TIMEOUT": "inf"}
+    variables = {"UCC_TLS": "count,shm", "UCC_LINK_TIMEOUT": "inf"}
     done = subprocess.run(
         [PROGRAMS / program, *map(str, arguments)],
-        env=os.environ | variables,
+        env=os.environ | variables | {"UCC_COMPONENT_PATH": str(PROGRAMS)},
         capture_output=True,
         text=True,
         timeout=300,

@@ -161,7 +161,7 @@ static inline ucc_team_h tutti_team_local(ucc_team_h team)
 static inline tutti_proc_t *tutti_team_proc(ucc_team_h team, uint32_t rank)
 {
     tutti_member_t *member = &team->members[rank];
-    if (TUTTI_LIKELY(member->proc) || !team->directory)
+    if (!team->directory || TUTTI_LIKELY(member->proc))
         return member->proc;
     tutti_proc_t *proc = tutti_directory_proc(team->directory, member->entry);
     return proc == team->directory->nobody ? proc : (member->proc = proc);

@@ -194,8 +194,9 @@ void tutti_directory_release(tutti_directory_t *directory)
     if (!directory || --directory->users)
         return;
     LIST_REMOVE(directory, entry);
-    for (uint32_t entry = 0; entry < directory->count; entry += DIRECTORY_LANDMARK_PERIOD)
-        free(directory->landmarks[entry / DIRECTORY_LANDMARK_PERIOD]);
+    for (uint32_t i = 0;
+         directory->landmarks && i < howmany(directory->count, DIRECTORY_LANDMARK_PERIOD); i++)
+        free(directory->landmarks[i]);
     free(directory->landmarks);
     free(directory->differences);
     free(directory->decoded);

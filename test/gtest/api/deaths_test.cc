@@ -104,7 +104,7 @@ TEST_P(Deaths, FailSendsThatArePartlyWritten)
     Job job       = job_of(2);
     job.dying     = {1};
     job.may_print = true;
-    job.run([](Rank &rank) {
+    job.env("UCC_TL_SHM_ONE_COPY", "never").run([](Rank &rank) {
         Collective call({UCC_COLL_TYPE_ALLGATHER, 4 << 20}, rank.world);
         check(rank, rank.world, {UCC_COLL_TYPE_ALLTOALL, 100});
         ASSERT_OK(call.start());

@@ -71,14 +71,8 @@ TEST_P(Fork, AWorkerDoesNotHideItsParentsDeath)
         check(rank, rank.world, {UCC_COLL_TYPE_BARRIER});
         rank.poll_for(0.1); /* Until every connection is made. */
         rank.meet();
-        if (rank.id == 1) {
-            if (fork() == 0) {
-                for (const double end = now() + 12; !rank.word(RELEASED) && now() < end;)
-                    usleep(1000);
-                _exit(0);
-            }
-            die(rank);
-        }
+        if (rank.id == 1)
+            die_but_leave_a_child(rank);
         EXPECT_EQ(UCC_ERR_IO_ERROR, rank.call(rank.world, BARRIER));
         expect_noticed_in_time(rank, GetParam());
         rank.word(RELEASED) = 1;

@@ -76,13 +76,8 @@ TEST_P(Lateness, ATimeoutFiresWhileAPeerIsStoppedWithinTheCall)
     job.run([](Rank &rank) {
         Collective call({UCC_COLL_TYPE_ALLREDUCE, 1 << 21}, rank.world);
         check(rank, rank.world, call.shape);
-        if (rank.id == 1) {
-            ASSERT_OK(call.start());
-            raise(SIGSTOP);
-            EXPECT_TRUE(call.sound(call.finish(rank)));
-            rank.meet();
-            return;
-        }
+        if (rank.id == 1)
+            return stop_within(rank, call);
         await_stop(rank, 1);
         const double start = now();
         set_timeout(call.args, 0.05);

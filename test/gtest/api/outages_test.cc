@@ -197,14 +197,8 @@ TEST_P(Links, ShowADeathThoughAForkedChildLivesOn)
     job.env("UCC_LINK_TIMEOUT", "60s").run([&](Rank &rank) {
         check(rank, rank.world, SMALL);
         together(rank, [] {});
-        if (rank.id == 1) {
-            if (fork() == 0) {
-                for (const double end = now() + 12; !rank.word(RELEASED) && now() < end;)
-                    usleep(1000);
-                _exit(0);
-            }
-            die(rank);
-        }
+        if (rank.id == 1)
+            die_but_leave_a_child(rank);
         EXPECT_EQ(UCC_ERR_IO_ERROR, rank.call(rank.world, BARRIER));
         expect_noticed_in_time(rank, Route::MACHINES);
         rank.word(RELEASED) = 1;

@@ -142,13 +142,8 @@ TEST_F(Cluster, ATimeoutCutsOffAStoppedSenderAndNoWriteFollows)
             check(rank, rank.world, shape, memory, memory);
             Collective call(shape, rank.world, memory, memory);
             rank.meet();
-            if (rank.id == 1) {
-                ASSERT_OK(call.start());
-                raise(SIGSTOP);
-                EXPECT_TRUE(call.sound(call.finish(rank)));
-                rank.meet();
-                return;
-            }
+            if (rank.id == 1)
+                return stop_within(rank, call);
             await_stop(rank, 1);
             set_timeout(call.args, 0.05);
             STAND_IN(gpudirect_take_log)();

@@ -1,70 +1,33 @@
 /* Large sends between GPU buffers of one machine go through GPU staging memory. */
-#include "gpu_job.h"
+#include "message.h"
 
-#include <ucc/api/tutti_ext.h>
-
-#include <cmath>
 #include <list>
-#include <numeric>
 
 namespace
 {
 
 constexpr size_t MIB = 1 << 20;
 
-using Words = std::vector<uint32_t>;
-
-Words ramp(size_t bytes, uint32_t first)
-{
-    Words words(bytes / 4);
-    std::iota(words.begin(), words.end(), first);
-    return words;
-}
-
-/* It is posted at once. Its buffer starts as a ramp from `first`. */
-class Message
-{
-public:
-    Message(const Rank &rank, decltype(tutti_send_init) init, uint32_t peer, size_t bytes,
-            uint32_t first, buffer_kind_t kind = BUFFER_CUDA)
-        : buffer(buffer_alloc(kind, bytes))
+struct Posted : Message {
+    Posted(const Rank &rank, decltype(tutti_send_init) init, uint32_t peer, size_t bytes,
+           uint64_t seed, buffer_kind_t kind = BUFFER_CUDA)
+        : Message(rank, init, peer, bytes, seed, kind, false)
     {
-        const tutti_transfer_args_t args = {buffer.data, bytes, UCC_MEMORY_TYPE_UNKNOWN, peer, 7};
-        buffer_write(&buffer, 0, ramp(bytes, first).data(), bytes);
-        EXPECT_OK(init(&args, &request, rank.world.handle));
-        EXPECT_OK(ucc_collective_post(request));
+        post();
     }
-    Message(const Message &) = delete;
-    ~Message()
-    {
-        EXPECT_OK(ucc_collective_finalize(request));
-        buffer_free(&buffer);
-    }
-
-    ucc_status_t finish() const { return tutti_request_wait(request, INFINITY); }
-
-    bool holds(size_t offset, size_t bytes, uint32_t first) const
-    {
-        Words words(bytes / 4);
-        buffer_read(&buffer, offset, words.data(), bytes);
-        return words == ramp(bytes, first);
-    }
-
-    ucc_coll_req_h request = nullptr;
-
-private:
-    buffer_t buffer;
 };
 
 void exchange(const Rank &rank, size_t bytes, buffer_kind_t from, buffer_kind_t to)
 {
-    const Message in(rank, tutti_recv_init, TUTTI_ANY_RANK, bytes + 8, 0, to);
-    const Message out(rank, tutti_send_init, 1 - rank.id, bytes, 100 + rank.id, from);
-    size_t        got = 0;
-    ASSERT_OK(in.finish());
-    ASSERT_OK(out.finish());
+    const Posted in(rank, tutti_recv_init, TUTTI_ANY_RANK, bytes + 8, 0, to);
+    const Posted out(rank, tutti_send_init, 1 - rank.id, bytes, 100 + rank.id, from);
+    size_t       got = 0;
+    ASSERT_OK(in.wait());
+    ASSERT_OK(out.wait());
     ASSERT_OK(tutti_recv_result(in.request, nullptr, &got));
-    EXPECT_TRUE(got == bytes && in.holds(0, bytes, 101 - rank.id) && in.holds(bytes, 8, bytes / 4));
+    Message::Bytes due = Message::noise(bytes + 8, 0);
+    std::copy_n(Message::noise(bytes, 101 - rank.id).begin(), bytes, due.begin());
+    EXPECT_TRUE(got == bytes && in.read() == due);
 }
 
 TEST(CudaTransfer, AnyKindOfMemoryTakesOneMappingAndFewCopies)
@@ -87,16 +50,16 @@ TEST(CudaTransfer, AnyKindOfMemoryTakesOneMappingAndFewCopies)
 TEST(CudaTransfer, SendsKeepTheirOrderWhenStagingMemoryRunsOut)
 {
     run_on_gpu(2, [](Rank &rank) {
-        std::list<Message> messages;
+        std::list<Posted> messages;
         for (uint32_t i = 0; i < 70; i++)
             messages.emplace_back(rank, rank.id ? tutti_recv_init : tutti_send_init, 1 - rank.id,
                                   i % 35 ? MIB / 2 : 8, rank.id ? 0 : i);
         if (rank.id == 1) /* It says READY for all, and then stands still. */
             usleep(300000);
         uint32_t first = 0;
-        for (const Message &message : messages) {
-            ASSERT_OK(message.finish());
-            EXPECT_TRUE(message.holds(0, first % 35 ? MIB / 2 : 8, first));
+        for (const Posted &message : messages) {
+            ASSERT_OK(message.wait());
+            EXPECT_TRUE(message.read() == Message::noise(first % 35 ? MIB / 2 : 8, first));
             first++;
         }
     });
@@ -117,15 +80,15 @@ TEST(CudaTransfer, AShortBufferOrACancelledSendFailsOnlyThatMessage)
 {
     Job job = noisy(gpu_job(2));
     run_on_gpu(job, [](Rank &rank) {
-        const auto    init = rank.id ? tutti_recv_init : tutti_send_init;
-        const Message misfit(rank, init, 1 - rank.id, rank.id ? MIB - 4 : MIB, rank.id);
-        EXPECT_EQ(rank.id ? UCC_ERR_INVALID_PARAM : UCC_OK, misfit.finish());
-        EXPECT_TRUE(misfit.holds(0, MIB - 4, rank.id));
+        const auto   init = rank.id ? tutti_recv_init : tutti_send_init;
+        const Posted misfit(rank, init, 1 - rank.id, rank.id ? MIB - 4 : MIB, rank.id);
+        EXPECT_EQ(rank.id ? UCC_ERR_INVALID_PARAM : UCC_OK, misfit.wait());
+        EXPECT_TRUE(misfit.read() == Message::noise(misfit.buffer.bytes, rank.id));
 
         if (rank.id == 0) {
-            const Message unmatched(rank, init, 1, MIB, 5);
+            const Posted unmatched(rank, init, 1, MIB, 5);
             ASSERT_OK(tutti_request_cancel(unmatched.request, nullptr));
-            EXPECT_EQ(UCC_ERR_TIMED_OUT, unmatched.finish());
+            EXPECT_EQ(UCC_ERR_TIMED_OUT, unmatched.wait());
         }
         rank.meet();
         rank.poll_for(0.05);
@@ -133,7 +96,7 @@ TEST(CudaTransfer, AShortBufferOrACancelledSendFailsOnlyThatMessage)
 
         if (rank.id == 1)
             rank.meet();
-        const Message begun(rank, init, 1 - rank.id, MIB, 9);
+        const Posted begun(rank, init, 1 - rank.id, MIB, 9);
         if (rank.id == 0)
             rank.meet(false);
         else
@@ -142,10 +105,10 @@ TEST(CudaTransfer, AShortBufferOrACancelledSendFailsOnlyThatMessage)
         if (rank.id == 0) {
             rank.poll_for(0.05); /* Its chunk is staged, and not yet taken. */
             ASSERT_OK(tutti_request_cancel(begun.request, nullptr));
-            EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.finish());
+            EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.wait());
         }
         rank.meet(false);
-        EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.finish());
+        EXPECT_EQ(UCC_ERR_TIMED_OUT, begun.wait());
         exchange(rank, MIB, BUFFER_CUDA, BUFFER_CUDA);
     });
 }

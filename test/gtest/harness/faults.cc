@@ -28,6 +28,16 @@ void die(const Rank &rank, Death death)
     raise(death == Death::KILL ? SIGKILL : SIGSEGV);
 }
 
+void die_but_leave_a_child(const Rank &rank)
+{
+    if (fork() == 0) {
+        for (const double end = now() + 12; !rank.word(RELEASED) && now() < end;)
+            usleep(1000);
+        _exit(0);
+    }
+    die(rank);
+}
+
 void expect_noticed_in_time(const Rank &rank, Route route)
 {
     EXPECT_LT(now() - static_cast<double>(rank.word(DIED_AT_MICROSECONDS)) * 1e-6,
@@ -73,6 +83,14 @@ void set_timeout(ucc_coll_args_t &args, double seconds)
 {
     args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
     args.timeout = seconds;
+}
+
+void stop_within(Rank &rank, Collective &call)
+{
+    ASSERT_OK(call.start());
+    raise(SIGSTOP);
+    EXPECT_TRUE(call.sound(call.finish(rank)));
+    rank.meet();
 }
 
 void await_stop(const Rank &rank, unsigned peer)

@@ -14,6 +14,8 @@ void stamp(const Rank &rank);
 /* The same, and lets a crash end the process with no core file. */
 void prepare_to_die(const Rank &rank);
 void die(const Rank &rank, Death death = Death::KILL);
+/* Its child keeps what it has inherited until the word RELEASED is set. */
+void die_but_leave_a_child(const Rank &rank);
 
 /* Checks the time within which the library promises to notice a death. */
 void expect_noticed_in_time(const Rank &rank, Route route);
@@ -25,6 +27,8 @@ void call_until_failure(Rank &rank, const Shape &shape, Route route);
 
 Members all_but(const Rank &rank, unsigned victim);
 void    set_timeout(ucc_coll_args_t &args, double seconds);
+/* Stops within the call. Once continued, it ends that and meets the others. */
+void stop_within(Rank &rank, Collective &call);
 /* Polls until the peer's process is stopped. */
 void await_stop(const Rank &rank, unsigned peer);
 

@@ -33,7 +33,7 @@ gtest_libs    += -ldl
 gtest_sources += test/gtest/cuda/ahead_test.cc test/gtest/cuda/collective_test.cc test/gtest/cuda/gpu_job.h \
 	test/gtest/cuda/bits_test.cc test/gtest/cuda/exhaustion_test.cc \
 	test/gtest/cuda/memory_test.cc test/gtest/cuda/stream_transfer_test.cc \
-	test/gtest/cuda/triggered_test.cc \
+	test/gtest/cuda/message.h test/gtest/cuda/triggered_test.cc \
 	test/gtest/cuda/transfer_test.cc tools/common/buffer.c tools/common/gpu.c tools/common/tool.c
 gtest_sources += test/gtest/cuda/enqueued_test.cc test/gtest/cuda/graph.h \
 	test/gtest/cuda/protocol_test.cc \

@@ -12,6 +12,9 @@
 #define UCP_CARD_SECONDS 0.25
 /* Up to here UCX should copy a message, and end the send at once. */
 #define UCP_COPIED_BYTES 2048
+/* Beyond one TCP segment, the receiver would put an eager message together in fresh memory and then
+ * copy it again. Yet in peer mode UCX picks the rendezvous only from about 24 MB on. */
+#define UCP_EAGER_BYTES ((size_t)128 << 10)
 
 /* A longer message that UCX has put together stays in UCX's memory until its receive is posted. */
 #define UCP_HELD_BYTES 8192
@@ -175,13 +178,14 @@ void ucp_send(void *context, tutti_message_t *message)
      */
     if (TUTTI_UNLIKELY(!message->peer->state) && state->card->queues == UCP_QUEUES_USUAL)
         haste = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-    const ucp_request_param_t param = {
-        .op_attr_mask = haste | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
-        .flags       = message->paced && message->bytes ? UCP_AM_SEND_FLAG_RNDV : 0,
-        .cb.send     = ucp_sent,
-        .user_data   = message,
-        .memory_type = ucp_memory_types[message->mem_type]};
+    const bool                offered = message->bytes > (message->paced ? 0 : UCP_EAGER_BYTES);
+    const ucp_request_param_t param   = {
+          .op_attr_mask = haste | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                          UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
+          .flags       = offered ? UCP_AM_SEND_FLAG_RNDV : 0,
+          .cb.send     = ucp_sent,
+          .user_data   = message,
+          .memory_type = ucp_memory_types[message->mem_type]};
 
     if (TUTTI_UNLIKELY(!message->peer->state) && !route_find(state, message->peer, &(route_t){0})) {
         route_hold(context, message);
