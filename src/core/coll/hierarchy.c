@@ -298,6 +298,22 @@ static ucc_status_t hierarchy_unpack_cell(const char *cell, const tutti_request_
                           UCC_MEMORY_TYPE_HOST, length);
 }
 
+static bool hierarchy_is_uncached(const tutti_call_t *call)
+{
+    return tutti_call_is_uncached(call, call->dst.blocks > 1 ? call->bytes : call->dst.block_bytes);
+}
+
+static ucc_status_t hierarchy_unpack(const tutti_call_t *call, const tutti_copy_t *copy,
+                                     const char *staging)
+{
+    char *const to = call->dst.base + copy->to;
+    if (hierarchy_is_uncached(call))
+        return tutti_mc_for(UCC_MEMORY_TYPE_HOST)
+            ->copy(to, staging + copy->from, copy->bytes, TUTTI_COPY_STREAM);
+    return tutti_mem_copy(to, call->dst.mem_type, staging + copy->from, UCC_MEMORY_TYPE_HOST,
+                          copy->bytes);
+}
+
 static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_copies_t list,
                                    const tutti_request_t *request, char *staging)
 {
@@ -311,8 +327,7 @@ static ucc_status_t hierarchy_copy(const tutti_hierarchy_plan_t *plan, tutti_cop
                                     call->src.base + copy->from, call->src.mem_type, copy->bytes);
             break;
         case TUTTI_COPY_UNPACK:
-            status = tutti_mem_copy(call->dst.base + copy->to, call->dst.mem_type,
-                                    staging + copy->from, UCC_MEMORY_TYPE_HOST, copy->bytes);
+            status = hierarchy_unpack(call, copy, staging);
             break;
         case TUTTI_COPY_PACK_CELL:
             status = hierarchy_pack_cell(staging + copy->to, &call->src, copy->peer);
@@ -388,7 +403,10 @@ static ucc_status_t hierarchy_start(tutti_request_t *request, hierarchy_track_t 
     if (status != UCC_OK || !plan->phases[phase].type)
         return status;
     tutti_hierarchy_plan_part(plan, phase, index, layout, &request->call, staging, &call);
-    call.seq                  = track->levels[which].seq;
+    call.seq                = track->levels[which].seq;
+    call.fills_large_output = phase == TUTTI_PHASE_DOWN &&
+                              plan->phases[phase].dst.at.space == TUTTI_SPACE_DST &&
+                              hierarchy_is_uncached(&request->call);
     track->levels[which].part = tutti_part_create(request, track->subteams[which], &call);
     return track->levels[which].part ? UCC_OK : UCC_ERR_NO_MEMORY;
 }

@@ -75,6 +75,8 @@ typedef struct tutti_call {
     /* Of an alltoallv, gatherv or scatterv: a peer may send fewer bytes than its block in `dst`
      * has, and the rest then stays as it is. A TL that wants equal counts passes the call on. */
     bool dst_is_room;
+    /* It fills a small part of a caller's output that has TUTTI_UNCACHED_BYTES or more. */
+    bool fills_large_output;
     /* Of a premultiplied sum: this rank's input counts `factor` times. Else `run` is NULL. */
     struct {
         tutti_scale_fn run;
@@ -84,6 +86,13 @@ typedef struct tutti_call {
      * No TL is offered such a call. */
     const uint32_t *weights;
 } tutti_call_t;
+
+/* Whether the call's output, which has these bytes on this rank, should bypass the cache. */
+static inline bool tutti_call_is_uncached(const tutti_call_t *call, size_t output_bytes)
+{
+    return call->dst.mem_type == UCC_MEMORY_TYPE_HOST &&
+           (output_bytes >= TUTTI_UNCACHED_BYTES || call->fills_large_output);
+}
 
 /* Copies a range of a premultiplied sum's input to host memory, times its factor. */
 static inline ucc_status_t tutti_call_scale(const tutti_call_t *call, void *to, const void *from,

@@ -398,7 +398,7 @@ static void inbox_resume(shm_inbox_t *inbox, const inbox_record_t *record)
         inbox->context->host->copy((char *)message->buffer + transfer->done,
                                    (char *)message->peer->shared + SHM_INBOX_BYTES + piece.place,
                                    piece.bytes,
-                                   transfer->bytes >= SHM_UNCACHED_BYTES ? TUTTI_COPY_STREAM : 0);
+                                   transfer->bytes >= TUTTI_UNCACHED_BYTES ? TUTTI_COPY_STREAM : 0);
         transfer->done += piece.bytes;
     } else {
         memcpy((char *)inbox_message(transfer)->buffer + transfer->done, record->data,

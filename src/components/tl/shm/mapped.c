@@ -349,7 +349,7 @@ static void mapped_plan(shm_call_t *state, const tutti_call_t *call)
 
     for (uint32_t block = 0; block < call->dst.blocks; block++)
         output += tutti_block_bytes(&call->dst, block);
-    self->uncached   = call->dst.mem_type == UCC_MEMORY_TYPE_HOST && output >= SHM_UNCACHED_BYTES;
+    self->uncached   = tutti_call_is_uncached(call, output);
     self->step_bytes = MAPPED_STEP_BYTES / unit * unit;
     self->taken = self->cut_bytes = self->steps = self->gathered = 0;
     if (call->type == UCC_COLL_TYPE_ALLREDUCE &&

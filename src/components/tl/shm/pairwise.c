@@ -250,12 +250,12 @@ ucc_status_t shm_pairwise_start(shm_call_t *state, const tutti_call_t *call, boo
     size_t     output = 0;
     for (uint32_t block = 0; block < call->dst.blocks; block++)
         output += tutti_block_bytes(&call->dst, block);
-    *pairwise_of(state) = (shm_pairwise_t){
-        .take_round = rooted ? call->rank : 0,
-        .end_round  = rooted ? call->rank + 1 : call->size,
-        .send_bytes = shm_sends(call) ? pairwise_lay_out(call, NULL) : 0,
-        .uncached   = output >= SHM_UNCACHED_BYTES && call->dst.mem_type == UCC_MEMORY_TYPE_HOST &&
-                    call->src.mem_type == UCC_MEMORY_TYPE_HOST};
+    *pairwise_of(state) =
+        (shm_pairwise_t){.take_round = rooted ? call->rank : 0,
+                         .end_round  = rooted ? call->rank + 1 : call->size,
+                         .send_bytes = shm_sends(call) ? pairwise_lay_out(call, NULL) : 0,
+                         .uncached   = tutti_call_is_uncached(call, output) &&
+                                     call->src.mem_type == UCC_MEMORY_TYPE_HOST};
     state->opening = true;
     return shm_enter(state, pairwise_open, call, moved);
 }

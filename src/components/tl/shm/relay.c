@@ -185,7 +185,7 @@ static ucc_status_t relay_output(const shm_team_t *team, const tutti_call_t *cal
     const size_t output = call->dst.blocks > 1 ? call->bytes : call->dst.block_bytes;
     if (!call->reduction.run && call->in_place && relay_home(call, chunk.block) == call->rank)
         return UCC_OK;
-    if (output >= SHM_UNCACHED_BYTES && call->dst.mem_type == UCC_MEMORY_TYPE_HOST)
+    if (tutti_call_is_uncached(call, output))
         return team->context->host->copy(to, from, chunk.bytes, TUTTI_COPY_STREAM);
     return shm_copy_out(team, to, call->dst.mem_type, from, chunk.bytes);
 }

@@ -37,9 +37,6 @@
 #define SHM_TUNED_BYTES 4096
 #define SHM_TUNERS      6
 
-/* Outputs from this size on are written past the cache: 20 to 30% faster at 32 MiB. */
-#define SHM_UNCACHED_BYTES ((size_t)8 << 20)
-
 /* From this many ranks on, a window's ring for each would make steps of less than 8 KiB. */
 #define SHM_LARGE_RANKS 16
 /* A relay has at most so many stages, which serve so many ranks. */

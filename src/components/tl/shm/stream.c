@@ -508,7 +508,7 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
         stream->gather_bytes = stream->send_bytes;
     longest = two_phase ? stream->cut_bytes : MAX(longest, stream->send_bytes);
 
-    stream->uncached = on_host && output >= SHM_UNCACHED_BYTES;
+    stream->uncached = on_host && tutti_call_is_uncached(call, output);
     /* Where all ranks both send and receive, none waits for another, and fewer flags are faster. */
     const bool one_way = call->type & (SHM_FROM_ROOT | SHM_TO_ROOT);
     stream->step_bytes = stream_round_down(
