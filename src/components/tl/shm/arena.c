@@ -155,7 +155,9 @@ bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, 
     if (!team->leases)
         LIST_INSERT_HEAD(&context->tenants, team, entry);
     team->leases |= 1U << state->slot;
-    state->lease = (shm_lease_t){call->seq, blocks, count};
+    state->lease     = (shm_lease_t){call->seq, blocks, count};
+    team->lease_step = (uint32_t)call->seq - team->leased_at;
+    team->leased_at  = (uint32_t)call->seq;
     return true;
 }
 
@@ -176,8 +178,10 @@ void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t
     if (last->seq != call->seq ||
         (bytes > ARENA_PREFETCH_BYTES && (!idle || shm_tuner_needs_next(team, bytes))))
         return;
-    uint64_t next = arena_find(
-        team->context->leased & ~team->calls[shm_next_slot(state)].lease.blocks, last->count);
+    /* Calls without a window may lie between, as always on a hierarchy's subteams. A wrong guess
+     * names pages that were never touched, and each line then costs a walk of the page tables. */
+    const shm_lease_t *freed = &team->calls[shm_later_slot(state, team->lease_step)].lease;
+    uint64_t           next  = arena_find(team->context->leased & ~freed->blocks, last->count);
     if (!next && !(next = arena_find(last->blocks, last->count)))
         return;
     const char *window =

@@ -203,9 +203,11 @@ struct shm_call {
 struct shm_team {
     uint32_t     rank, size;
     shm_block_t *blocks;
-    uint64_t     floor;  /* Every other rank has ended all calls up to this one. */
-    uint32_t     open;   /* The slots in which a call runs, */
-    uint32_t     leases; /* and those that hold a lease. */
+    uint64_t     floor;      /* Every other rank has ended all calls up to this one. */
+    uint32_t     open;       /* The slots in which a call runs, */
+    uint32_t     leases;     /* and those that hold a lease. */
+    uint32_t     leased_at;  /* The last call that has taken one, */
+    uint32_t     lease_step; /* and how far it came after the one before. */
 
     const void                  **inputs; /* Room for the sources of one reduction or copy. */
     const char                  **arenas; /* By rank. */
@@ -253,11 +255,12 @@ static inline shm_slot_t *shm_slot(const shm_call_t *state, uint32_t rank)
     return &state->team->blocks[rank].slots[state->slot];
 }
 
-/* The slot that the team's next call would take, if it is like this one. */
-static inline uint32_t shm_next_slot(const shm_call_t *state)
+/* The slot that a call like this one would take, `step` calls later. */
+static inline uint32_t shm_later_slot(const shm_call_t *state, uint32_t step)
 {
-    return state->slot < SHM_SMALL_SLOTS ? (state->slot + 1) % SHM_SMALL_SLOTS
-                                         : SHM_SMALL_SLOTS + (state->slot + 1) % SHM_STREAM_SLOTS;
+    return state->slot < SHM_SMALL_SLOTS
+               ? (state->slot + step) % SHM_SMALL_SLOTS
+               : SHM_SMALL_SLOTS + (state->slot + step) % SHM_STREAM_SLOTS;
 }
 
 /* UCC_OK once the slot holds this call. If its arguments differ, the core shows how. */
@@ -311,7 +314,7 @@ static inline void shm_publish_as(shm_call_t *state, const tutti_call_t *call, u
     TUTTI_RELEASE(slot->seq, seq);
     state->written            = call->seq;
     state->reader             = reader;
-    *team->params->next_write = &team->blocks[team->rank].slots[shm_next_slot(state)];
+    *team->params->next_write = &team->blocks[team->rank].slots[shm_later_slot(state, 1)];
 }
 
 static inline void shm_publish(shm_call_t *state, const tutti_call_t *call, uint32_t reader)
