@@ -25,6 +25,8 @@ def erring(tree, ucc):
     def run(layout, *case, odd="", **variables):
         variables["LD_PRELOAD"] = tree.prefix / "lib/libucc.so.1"
         options = "--timeout 40 --mca pml ob1 --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+        if layout.isdigit():  # For spawned processes. It would put all ranks on the first machine.
+            options += " --map-by :oversubscribe"
         env = ["env", *(f"{name}={value}" for name, value in variables.items())]
         start = f'[ $PMIX_RANK != 1 ] || export ODD=1 {odd}; exec "$PWD/erring" "$@"'
         command = [*env, ucc / "bin/mpirun", *options.split(), "sh", "-c", start, "-", *case]

@@ -4,10 +4,6 @@
 
 #include "algorithms/catalog.h"
 
-#include <limits.h>
-
-#define TUTTI_SCORE_INF UINT_MAX
-
 /* A token gives one rule for each of its collectives, size ranges and team-size ranges. */
 typedef struct tutti_tune_rule {
     ucc_coll_type_t coll_type;

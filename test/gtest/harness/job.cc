@@ -107,10 +107,11 @@ extern "C" __attribute__((visibility("default"))) const char *__lsan_default_opt
     return "print_suppressions=0";
 }
 
-/* Or a rank that exits would live on for a second. */
+/* By default a rank that exits lives on for a second. And TSan takes the words before a plugin's
+ * thread-local block for its bounds, if that happens to start 16 bytes into a page. */
 extern "C" __attribute__((visibility("default"))) const char *__tsan_default_options()
 {
-    return "atexit_sleep_ms=0";
+    return "atexit_sleep_ms=0:intercept_tls_get_addr=0";
 }
 
 uint64_t test_setting(const char *name, uint64_t preset)

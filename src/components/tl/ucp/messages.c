@@ -392,26 +392,29 @@ static void ucp_await_card(ucp_state_t *state, const tutti_peer_t *peer)
 
 void ucp_peer_release(void *context, tutti_peer_t *peer)
 {
-    const bool peer_mode = ucp_in_peer_mode(context, peer);
-    route_release(context, peer);
+    ucp_state_t *state     = context;
+    const bool   peer_mode = ucp_in_peer_mode(state, peer);
+    state->had_tcp_peers |= state->uses_tcp && (peer_mode || peer->detour);
+    state->has_dead_ends |= !peer_mode && (peer->lost || ucp_has_transfers(state, peer));
+    route_release(state, peer);
     if (peer->detour && peer->detour != peer->state) {
-        ucp_close(context, peer, peer->detour, true);
+        ucp_close(state, peer, peer->detour, true);
         peer->detour = NULL;
     }
     /* Through shared memory, a living peer could still reach the buffers of messages that we end.
      */
-    if (!peer_mode && !peer->lost && ucp_has_transfers(context, peer))
+    if (!peer_mode && !peer->lost && ucp_has_transfers(state, peer))
         return;
     /* A peer that has only sent has an endpoint of UCX's own making, which this takes over. */
-    if (!peer->state && !peer->near && ucp_has_transfers(context, peer))
-        ucp_open_endpoint(context, peer, true, &peer->state);
+    if (!peer->state && !peer->near && ucp_has_transfers(state, peer))
+        ucp_open_endpoint(state, peer, true, &peer->state);
     if (peer->state)
-        ucp_close(context, peer, peer->state, peer_mode);
+        ucp_close(state, peer, peer->state, peer_mode);
     peer->state = peer->detour = NULL;
     if (peer_mode)
-        ucp_await_card(context, peer);
+        ucp_await_card(state, peer);
     if (peer_mode || peer->lost)
-        ucp_abandon(context, peer, true);
+        ucp_abandon(state, peer, true);
 }
 
 void ucp_peer_divert(void *context, tutti_peer_t *peer)
@@ -436,7 +439,14 @@ static bool ucp_await(ucp_state_t *state, void *request, double end)
  * aborts if the worker goes with that answer queued. Each poll may bring another such peer. */
 static bool ucp_finish_handshakes(ucp_state_t *state, double end)
 {
-    for (unsigned i = 0; i < state->n_networks && state->uses_tcp && tutti_now() < end;) {
+    if (!state->had_tcp_peers)
+        return true;
+    if (state->has_dead_ends) { /* No flush would end. */
+        while (tutti_now() < end && ucp_progress(state))
+            ;
+        return true;
+    }
+    for (unsigned i = 0; i < state->n_networks && tutti_now() < end;) {
         void *flush = ucp_worker_flush_nbx(state->networks[i].worker, &(ucp_request_param_t){0});
         if (UCS_PTR_IS_PTR(flush) && !ucp_await(state, flush, end))
             return false;
