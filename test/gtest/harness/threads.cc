@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 
 #include <atomic>
 #include <cstring>
@@ -53,6 +54,20 @@ extern "C" __attribute__((visibility("default"))) int pthread_create(pthread_t  
         *thread_seen = true;
     return reinterpret_cast<decltype(&pthread_create)>(dlsym(RTLD_NEXT, "pthread_create"))(
         thread, attr, routine, arg);
+}
+
+/* TSan knows no shmat, and would take UCX's queue for the mapping that last had its address. So the
+ * queue takes the place of one that TSan has seen being made. */
+extern "C" __attribute__((visibility("default"))) void *shmat(int id, const void *address,
+                                                              int flags) noexcept
+{
+    static const auto attach  = reinterpret_cast<decltype(&shmat)>(dlsym(RTLD_NEXT, "shmat"));
+    static const bool in_tsan = dlsym(RTLD_DEFAULT, "__tsan_init");
+    shmid_ds          segment;
+    if (!in_tsan || address || shmctl(id, IPC_STAT, &segment) != 0)
+        return attach(id, address, flags);
+    address = mmap(nullptr, segment.shm_segsz, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return attach(id, address, flags | SHM_REMAP);
 }
 
 bool with_progress_thread()
