@@ -8,6 +8,8 @@
 
 /* The longest that a context waits for its last bytes to leave. */
 #define UCP_CLOSE_SECONDS 3.0
+/* What handshakes get where a dead end keeps the flush from ending. */
+#define UCP_HANDSHAKE_SECONDS 0.5
 /* The longest that we wait for a card to let go of a closed endpoint's buffers. */
 #define UCP_CARD_SECONDS 0.25
 /* Up to here UCX should copy a message, and end the send at once. */
@@ -394,7 +396,6 @@ void ucp_peer_release(void *context, tutti_peer_t *peer)
 {
     ucp_state_t *state     = context;
     const bool   peer_mode = ucp_in_peer_mode(state, peer);
-    state->had_tcp_peers |= state->uses_tcp && (peer_mode || peer->detour);
     state->has_dead_ends |= !peer_mode && (peer->lost || ucp_has_transfers(state, peer));
     route_release(state, peer);
     if (peer->detour && peer->detour != peer->state) {
@@ -439,17 +440,12 @@ static bool ucp_await(ucp_state_t *state, void *request, double end)
  * aborts if the worker goes with that answer queued. Each poll may bring another such peer. */
 static bool ucp_finish_handshakes(ucp_state_t *state, double end)
 {
-    if (!state->had_tcp_peers)
-        return true;
-    if (state->has_dead_ends) { /* No flush would end. */
-        while (tutti_now() < end && ucp_progress(state))
-            ;
-        return true;
-    }
-    for (unsigned i = 0; i < state->n_networks && tutti_now() < end;) {
+    if (state->has_dead_ends)
+        end = tutti_now() + UCP_HANDSHAKE_SECONDS;
+    for (unsigned i = 0; i < state->n_networks && state->uses_tcp && tutti_now() < end;) {
         void *flush = ucp_worker_flush_nbx(state->networks[i].worker, &(ucp_request_param_t){0});
         if (UCS_PTR_IS_PTR(flush) && !ucp_await(state, flush, end))
-            return false;
+            return state->has_dead_ends;
         i = UCS_PTR_IS_PTR(flush) ? 0 : i + 1;
     }
     return true;

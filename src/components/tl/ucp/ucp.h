@@ -56,7 +56,6 @@ typedef struct ucp_state {
     const tutti_mc_t *entered; /* Set while this thread works in a GPU's context for UCX, */
     unsigned          saved;   /* with what that has saved. */
     bool              polling;
-    bool              had_tcp_peers;
     bool              has_dead_ends; /* Endpoints that can be neither closed nor flushed. */
     SLIST_HEAD(, ucp_closing) closings;
 } ucp_state_t;
