@@ -9,6 +9,7 @@ plan_sources = \
 	src/algorithms/layout.c src/algorithms/layout.h \
 	src/algorithms/linear.c \
 	src/algorithms/method.h \
+	src/algorithms/offload.h \
 	src/algorithms/pipeline.c \
 	src/algorithms/plan.c src/algorithms/plan.h \
 	src/algorithms/planner.c \

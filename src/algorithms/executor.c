@@ -4,6 +4,7 @@
 #include "algorithms/executor.h"
 
 #include "algorithms/scratch.h"
+#include "utils/macros.h"
 #include "utils/reductions.h"
 
 #include <stdlib.h>
@@ -31,7 +32,8 @@ typedef struct lane {
     char               *bases[TUTTI_SPACE_NONE];
     pending_t          *pending; /* Those from `landed` to `posted` may be under way, */
     size_t              landed, posted, pending_room;
-    size_t              early; /* and so may early receives before this one. */
+    size_t              early;  /* and so may early receives before this one. */
+    uint64_t            ticket; /* Of its last job on the GPU, until that has ended. */
     tutti_scratch_t     scratch;
     tutti_plan_t        built;
 } lane_t;
@@ -118,17 +120,24 @@ static ucc_status_t lane_load(tutti_executor_t *executor, lane_t *lane)
     if ((pending_needed(plan) > lane->pending_room || plan->most_inputs > executor->inputs_room) &&
         (status = lane_widen(executor, lane, plan)) != UCC_OK)
         return status;
-    if (bytes > lane->scratch.bytes &&
+    const tutti_offload_t *offload = executor->wire->offload;
+    if (offload && bytes > TUTTI_LANE_BYTES)
+        return tutti_fail(UCC_ERR_NO_RESOURCE, "a plan on the GPU has no room for %zu bytes",
+                          bytes);
+    if (!offload && bytes > lane->scratch.bytes &&
         (status = tutti_scratch_reserve(&lane->scratch, bytes)) != UCC_OK)
         return status;
+    char *const scratch =
+        offload ? offload->scratch + (size_t)(lane - executor->lanes) * TUTTI_LANE_BYTES
+                : lane->scratch.base;
 
     lane->plan                     = plan;
     lane->next                     = plan->steps.count ? plan->steps.items : no_steps;
     lane->end                      = lane->next + plan->steps.count;
     lane->bases[TUTTI_SPACE_SRC]   = executor->call->src.base;
     lane->bases[TUTTI_SPACE_DST]   = executor->call->dst.base;
-    lane->bases[TUTTI_SPACE_KEPT]  = lane->scratch.base;
-    lane->bases[TUTTI_SPACE_ROUND] = lane->scratch.base + plan->kept_bytes;
+    lane->bases[TUTTI_SPACE_KEPT]  = scratch;
+    lane->bases[TUTTI_SPACE_ROUND] = scratch + plan->kept_bytes;
     return UCC_OK;
 }
 
@@ -256,23 +265,45 @@ static ucc_status_t step_wait(tutti_executor_t *executor, lane_t *lane, bool *mo
     return UCC_OK;
 }
 
-static ucc_status_t step_copy(const tutti_executor_t *executor, const lane_t *lane,
+static ucc_status_t step_offload(const tutti_executor_t *executor, lane_t *lane,
+                                 tutti_offload_job_t job)
+{
+    return executor->wire->offload->add(executor->wire->offload, &job, &lane->ticket);
+}
+
+/* A message must wait for the jobs before it, which may fill its buffer or read it. */
+static bool lane_awaits_gpu(const tutti_executor_t *executor, lane_t *lane)
+{
+    if (TUTTI_UNLIKELY(lane->ticket) &&
+        executor->wire->offload->has_ended(executor->wire->offload, lane->ticket))
+        lane->ticket = 0;
+    return lane->ticket;
+}
+
+static ucc_status_t step_copy(const tutti_executor_t *executor, lane_t *lane,
                               const tutti_step_t *step)
 {
+    const tutti_call_t     *call      = executor->call;
     const tutti_place_t     input     = lane->plan->inputs.items[step->first_input];
-    const ucc_memory_type_t to_type   = mem_type_of(executor->call, step->at);
-    const ucc_memory_type_t from_type = mem_type_of(executor->call, input);
+    const ucc_memory_type_t to_type   = mem_type_of(call, step->at);
+    const ucc_memory_type_t from_type = mem_type_of(call, input);
     char                   *to        = address_of(lane, step->at);
-    const char             *from      = address_of(lane, input);
+    const void             *from      = address_of(lane, input);
     size_t                  bytes     = step->bytes;
     if (executor->sent && step->peer != TUTTI_NOBODY) { /* It unpacks no more than has come. */
         const size_t start = lane->fragment * executor->cached->estimate.slice;
         bytes              = MIN(bytes, MAX(executor->sent[step->peer], start) - start);
     }
-    if (executor->call->scale.run && input.space == TUTTI_SPACE_SRC)
-        return tutti_call_scale(executor->call, to, from, step->bytes);
-    if (to == from) /* In place. */
+    const bool scales = call->scale.run && input.space == TUTTI_SPACE_SRC;
+    if (to == from && !scales) /* In place. */
         return UCC_OK;
+    if (TUTTI_UNLIKELY(executor->wire->offload))
+        return step_offload(executor, lane,
+                            (tutti_offload_job_t){to, bytes, &from, 1,
+                                                  scales ? &call->reduction : NULL, 0,
+                                                  scales ? &call->scale.factor : NULL});
+    if (scales)
+        return tutti_call_scale(call, to, from, step->bytes);
     if (bytes > SHORT_COPY_BYTES || to_type != UCC_MEMORY_TYPE_HOST ||
         from_type != UCC_MEMORY_TYPE_HOST)
         return tutti_mem_copy(to, to_type, from, from_type, bytes);
@@ -280,7 +311,7 @@ static ucc_status_t step_copy(const tutti_executor_t *executor, const lane_t *la
     return UCC_OK;
 }
 
-static ucc_status_t step_reduce(const tutti_executor_t *executor, const lane_t *lane,
+static ucc_status_t step_reduce(const tutti_executor_t *executor, lane_t *lane,
                                 const tutti_step_t *step)
 {
     tutti_reduction_t reduction = executor->call->reduction;
@@ -290,17 +321,30 @@ static ucc_status_t step_reduce(const tutti_executor_t *executor, const lane_t *
         reduction.ranks = step->ranks;
     for (uint32_t i = 0; i < step->inputs; i++)
         executor->inputs[i] = address_of(lane, lane->plan->inputs.items[step->first_input + i]);
+    if (TUTTI_UNLIKELY(executor->wire->offload))
+        return step_offload(executor, lane,
+                            (tutti_offload_job_t){address_of(lane, step->at), step->bytes,
+                                                  executor->inputs, step->inputs, &reduction,
+                                                  step->flags, NULL});
     return reduction.run(&reduction, address_of(lane, step->at), executor->inputs, step->inputs,
                          step->bytes / unit, step->flags);
 }
 
-static void step_weigh(const lane_t *lane, const tutti_step_t *step)
+static ucc_status_t step_weigh(const tutti_executor_t *executor, lane_t *lane,
+                               const tutti_step_t *step)
 {
-    const tutti_scale_fn scale  = tutti_mc_for(UCC_MEMORY_TYPE_HOST)->scale_find(UCC_DT_FLOAT32);
-    const float          weight = (float)step->ranks;
-    uint64_t             factor = 0;
+    static const tutti_reduction_t floats = {.datatype      = UCC_DT_FLOAT32,
+                                             .element_bytes = sizeof(float)};
+    char *const                    sums   = address_of(lane, step->at);
+    const float                    weight = (float)step->ranks;
+    uint64_t                       factor = 0;
     memcpy(&factor, &weight, sizeof(weight));
-    scale(address_of(lane, step->at), address_of(lane, step->at), step->bytes, factor);
+    if (executor->wire->offload)
+        return step_offload(executor, lane,
+                            (tutti_offload_job_t){sums, step->bytes, &(const void *){sums}, 1,
+                                                  &floats, 0, &factor});
+    tutti_mc_for(UCC_MEMORY_TYPE_HOST)->scale_find(UCC_DT_FLOAT32)(sums, sums, step->bytes, factor);
+    return UCC_OK;
 }
 
 /* Runs the lane's plan until it ends or has to wait. */
@@ -311,6 +355,8 @@ static ucc_status_t lane_advance(tutti_executor_t *executor, lane_t *lane, bool 
         switch (lane->next->kind) {
         case TUTTI_STEP_SEND:
         case TUTTI_STEP_RECV:
+            if (!lane->next->early && lane_awaits_gpu(executor, lane))
+                return UCC_INPROGRESS;
             if (!lane->next->early)
                 step_message(executor, lane, lane->next, &lane->pending[lane->posted]);
             lane->posted++;
@@ -325,14 +371,14 @@ static ucc_status_t lane_advance(tutti_executor_t *executor, lane_t *lane, bool 
             status = step_reduce(executor, lane, lane->next);
             break;
         case TUTTI_STEP_WEIGH:
-            step_weigh(lane, lane->next);
+            status = step_weigh(executor, lane, lane->next);
             break;
         }
         if (status != UCC_OK)
             return status;
         *moved = true;
     }
-    return UCC_OK;
+    return lane_awaits_gpu(executor, lane) ? UCC_INPROGRESS : UCC_OK;
 }
 
 /* ---- Calls ---- */
@@ -342,6 +388,7 @@ static void lanes_rest(tutti_executor_t *executor)
     for (unsigned i = 0; i < executor->lane_count; i++) {
         lane_t *lane = &executor->lanes[i];
         lane->next   = NULL;
+        lane->ticket = 0;
         lane->landed = lane->posted = lane->early = 0;
         tutti_scratch_trim(&lane->scratch);
     }

@@ -146,15 +146,15 @@ static tutti_hierarchy_estimate_t pipeline_predict(const tutti_problem_t *flat,
 
 /* The slice is chosen as if a machine's phases together took as long as the network's. GPUs are
  * about that fast, and the host's memory is so much slower that the slice hardly matters. */
-static tutti_hierarchy_estimate_t rails_estimate(const tutti_problem_t *flat, tutti_spread_t spread)
+static tutti_hierarchy_estimate_t rails_estimate(const tutti_problem_t *flat, tutti_spread_t spread,
+                                                 uint32_t rails)
 {
     const struct scheme       *scheme = scheme_find(rail_schemes, flat->type);
-    const uint32_t             rails  = tutti_hierarchy_rails(spread, flat->fabric);
     const bool                 vector = flat->type & TUTTI_VECTOR_TYPES;
     const size_t               grain  = flat->element_bytes * TUTTI_RAIL_GRAIN;
     tutti_hierarchy_estimate_t best   = {0};
     uint64_t                   least  = UINT64_MAX;
-    if (!scheme || rails == 1 || flat->bytes / rails < RAILS_FROM_BYTES ||
+    if (!scheme || rails == 1 ||
         (!vector && rails < spread.most)) /* Some block would have no rail. */
         return best;
 
@@ -214,7 +214,9 @@ tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
     if (flat->type == UCC_COLL_TYPE_ALLTOALLV)
         problem.bytes = flat->size * TUTTI_CELL_BYTES;
     tutti_hierarchy_estimate_t       best  = leaders_estimate(&problem, spread, scheme);
-    const tutti_hierarchy_estimate_t rails = rails_estimate(&problem, spread);
+    const uint32_t                   count = tutti_hierarchy_rails(spread, flat->fabric);
+    const tutti_hierarchy_estimate_t rails =
+        rails_estimate(&problem, spread, problem.bytes / count < RAILS_FROM_BYTES ? 1 : count);
     /* A machine's phases are predicted for the host's memory. Among GPUs they take so much less
      * that the network decides, so rails win unless they are clearly slower. */
     const uint64_t on_rails = rails.picoseconds / 4 * 3;
@@ -225,4 +227,12 @@ tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
                 (flat->grouped || (best.cut.rails > 1 ? on_rails : best.picoseconds) <
                                       tutti_cost_choose(&problem, (tutti_choice_t){0}).picoseconds);
     return best;
+}
+
+/* Where a machine has one rank, a vector goes through the leaders, which copy nothing for it. */
+tutti_cut_t tutti_hierarchy_cut_on_gpu(const tutti_problem_t *flat, tutti_spread_t spread)
+{
+    if (spread.least == 1 && (flat->type & TUTTI_VECTOR_TYPES))
+        return leaders_estimate(flat, spread, scheme_find(schemes, flat->type)).cut;
+    return rails_estimate(flat, spread, spread.least).cut;
 }

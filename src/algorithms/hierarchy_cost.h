@@ -40,4 +40,8 @@ static inline uint32_t tutti_hierarchy_rails(tutti_spread_t spread, tutti_fabric
 tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
                                                     tutti_spread_t         spread);
 
+/* For a call whose bytes only GPUs may touch. It needs the rails of a wide fabric, whatever it has,
+ * since a leader's copies are the host's. No slice where it has to go flat. */
+tutti_cut_t tutti_hierarchy_cut_on_gpu(const tutti_problem_t *flat, tutti_spread_t spread);
+
 #endif

@@ -145,8 +145,8 @@ static bool suits_wire(const tutti_builder_t *b, uint32_t peer, tutti_ref_t ref,
 static bool suits_kernel(const tutti_builder_t *b, tutti_ref_t ref, tutti_place_t *place)
 {
     return locate(b, ref, place) == ref.bytes && !is_unscaled(b, place->space) &&
-           !(is_callers(place->space) &&
-             buffer_of(b, place->space)->mem_type != UCC_MEMORY_TYPE_HOST);
+           (b->fragment.on_gpu || !is_callers(place->space) ||
+            buffer_of(b, place->space)->mem_type == UCC_MEMORY_TYPE_HOST);
 }
 
 /* ---- Ranges ---- */
@@ -453,12 +453,14 @@ size_t tutti_fragment_count(const tutti_call_t *call, size_t slice)
 
 /* Most algorithms go over a vector many times, so it is staged once, and not step by step. One that
  * splits it brings only this rank's share to the CPU, and leaves the rest to the wire. A pair has
- * one round, whatever the algorithm. */
+ * one round, whatever the algorithm. A GPU then sums where the buffer lies. */
 static bool stages_whole(const tutti_builder_t *b, tutti_ref_t side)
 {
     const tutti_call_t *call = b->fragment.call;
     tutti_place_t       at;
     const bool          splits = (b->fragment.splits || call->size == 2) && !b->fragment.layout;
+    if (b->fragment.on_gpu && splits && call->reduction.run && !call->scale.run)
+        return false;
     return (call->type & TUTTI_VECTOR_TYPES) &&
            (!suits_wire(b, TUTTI_NOBODY, side, &at) ||
             (call->reduction.run && !splits && !suits_kernel(b, side, &at)));

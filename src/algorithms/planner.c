@@ -159,7 +159,8 @@ static shape_t shape_of(const tutti_call_t *call, const tutti_wire_t *wire, tutt
         call->in_place | is_users_reduction(call) << 1 | sides_off(wire->mem_types, call) << 2 |
         (call->src.mem_type == UCC_MEMORY_TYPE_HOST) << 4 |
         (call->dst.mem_type == UCC_MEMORY_TYPE_HOST) << 5 | reduction_traits(call) << 6 |
-        sides_off(wire->local_mem_types, call) << 12 | wire->scattered << 14;
+        sides_off(wire->local_mem_types, call) << 12 | wire->scattered << 14 |
+        (wire->offload != NULL) << 15;
     return (shape_t){.bytes         = call->bytes,
                      .src_bytes     = call->src.blocks ? call->src.block_bytes : 0,
                      .dst_bytes     = call->dst.blocks ? call->dst.block_bytes : 0,
@@ -253,7 +254,8 @@ ucc_status_t tutti_planner_build(tutti_planner_t *planner, tutti_cached_plan_t *
              .off_wire       = {off & 1, off & 2},
              .machine_of     = by_peer && layout->spread.most > 1 ? layout->machine_of : NULL,
              .off_local      = {off_local & 1, off_local & 2},
-             .splits         = choice.algorithm->method->room.splits};
+             .splits         = choice.algorithm->method->room.splits,
+             .on_gpu         = wire->offload != NULL};
     const ucc_status_t status =
         tutti_plan_build(&planner->builder, own, choice.algorithm->method->build, &part);
     if (status == UCC_OK && !entry->shape.spans && own->steps.count <= MOST_KEPT_STEPS &&

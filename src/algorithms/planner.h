@@ -4,6 +4,7 @@
 #define TUTTI_ALGORITHMS_PLANNER_H
 
 #include "algorithms/cost.h"
+#include "algorithms/offload.h"
 #include "algorithms/plan.h"
 
 /* How a call reaches its ranks. The executor fills a message's `buffer`, `bytes` and `mem_type`.
@@ -30,6 +31,7 @@ struct tutti_wire {
     int32_t               stride;
     bool                  paces_all; /* The call is a piece of a long one. */
     bool                  scattered; /* As in tutti_problem_t. */
+    tutti_offload_t      *offload;   /* NULL where the host copies and reduces. */
 };
 
 typedef struct tutti_planner tutti_planner_t;

@@ -98,6 +98,18 @@ libucc_sources += \
 	src/core/objects/setup.h \
 	src/core/objects/team.h \
 	src/core/progress.c \
+	src/core/proxy/agent.c \
+	src/core/proxy/agent.h \
+	src/core/proxy/enqueue.c \
+	src/core/proxy/enqueue.h \
+	src/core/proxy/messages.c \
+	src/core/proxy/messages.h \
+	src/core/proxy/proxy.h \
+	src/core/proxy/run.c \
+	src/core/proxy/run.h \
+	src/core/proxy/team.c \
+	src/core/proxy/thread.c \
+	src/core/proxy/thread.h \
 	src/core/recovery/joiner.c \
 	src/core/recovery/member.c \
 	src/core/recovery/recovery.c \

@@ -10,6 +10,7 @@
 #include "core/fault/control.h"
 #include "core/fault/outage.h"
 #include "core/fault/watchdog.h"
+#include "core/proxy/thread.h"
 #include "core/recovery/recovery.h"
 #include "core/team/team.h"
 #include "core/wireup/descriptors.h"
@@ -34,6 +35,13 @@ static void contexts_acquire(void)
 static void contexts_release(void)
 {
     pthread_mutex_unlock(&contexts_lock);
+}
+
+static void contexts_add(ucc_context_h context)
+{
+    contexts_acquire();
+    LIST_INSERT_HEAD(&contexts, context, entry);
+    contexts_release();
 }
 
 /* A child that kept our sockets would hide our death. */
@@ -89,6 +97,7 @@ void tutti_context_close(ucc_context_h context)
     tutti_context_stop_thread(context);
     tutti_recoveries_end(context);
     tutti_teams_end(context);
+    tutti_proxy_close(context);
     tutti_trace_close(context);
     if (context->segment
             .base) /* The watchdog's probe reads it after it finds our liveness socket closed. */
@@ -205,12 +214,25 @@ ucc_status_t ucc_context_create(ucc_lib_h lib, const ucc_context_params_t *param
         tutti_error_restore(error);
         return status;
     }
-    contexts_acquire();
-    LIST_INSERT_HEAD(&contexts, context, entry);
-    contexts_release();
+    contexts_add(context);
     tutti_launcher_note();
     *result = context;
     return UCC_OK;
+}
+
+ucc_status_t tutti_context_create_proxy(ucc_context_h owner, ucc_context_h *proxy)
+{
+    const ucc_context_params_t params  = {0};
+    ucc_context_h              context = context_new(owner->lib, &params);
+    if (!context)
+        return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a proxy's context");
+    context->threaded = context->is_proxy = true;
+    const ucc_status_t status             = context_open(context, &params, owner->config);
+    if (status == UCC_OK)
+        contexts_add(*proxy = context);
+    else
+        context_free(context);
+    return status;
 }
 
 /* Takes `wanted`, or else any context of `lib`, off the list. */
@@ -219,7 +241,7 @@ static ucc_context_h contexts_take(ucc_context_h wanted, ucc_lib_h lib)
     ucc_context_h context;
     contexts_acquire();
     LIST_FOREACH (context, &contexts, entry) {
-        if (context == wanted || (context->lib == lib && !context->forked)) {
+        if (context == wanted || (context->lib == lib && !context->forked && !context->is_proxy)) {
             if (!context->forked)
                 LIST_REMOVE(context, entry);
             break;

@@ -1,5 +1,5 @@
 /* The core's folders call one way: each only those before it in consensus, mem, config, wireup,
- * coll, fault, team, recovery and the top. These are the only calls in the other direction.
+ * coll, fault, team, recovery, proxy and the top. These are the only calls in the other direction.
  * scripts/layers checks that. */
 #ifndef TUTTI_CORE_HOOKS_H
 #define TUTTI_CORE_HOOKS_H
@@ -57,13 +57,22 @@ bool tutti_recoveries_read_mail(ucc_context_h context);
 /* A team that has a part there is being destroyed. */
 void tutti_recovery_depart(ucc_team_h team);
 
+/* ---- In proxy/ ---- */
+
+/* Sets `team->proxied`, unless that is done. It waits for all ranks, without the lock. `promised`
+ * is as for tutti_team_open_streams. */
+ucc_status_t tutti_proxy_open(ucc_team_h team, void *stream, bool promised);
+
 /* ---- At the top ---- */
 
+/* A threaded context with the same settings, which only its `owner` destroys. */
+ucc_status_t tutti_context_create_proxy(ucc_context_h owner, ucc_context_h *proxy);
 /* Whether the handle came from ucc_init and has not been finalized. */
 bool tutti_lib_is_open(ucc_lib_h lib);
 
-/* Three public functions are called from below too: tutti_team_abort() for a detached or enqueued
+/* Some public functions are called from below too: tutti_team_abort() for a detached or enqueued
  * call that has failed, ucc_context_progress() while a team or such a call is set up, and
- * tutti_context_advance() while a team recovers. */
+ * tutti_context_advance() while a team recovers. A proxy is a client of its own context: it also
+ * calls ucc_context_destroy() and tutti_request_wait(). */
 
 #endif

@@ -10,9 +10,9 @@
 #include "core/recovery/recovery.h"
 #include "core/team/setup.h"
 #include "core/team/team.h"
+#include "utils/threads.h"
 
 #include <math.h>
-#include <signal.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -428,19 +428,12 @@ ucc_status_t tutti_context_start_thread(ucc_context_h context)
     if (!context || !context->threaded)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "%s: it takes a context in UCC_THREAD_MULTIPLE",
                           __func__);
-    sigset_t all, callers;
-    int      error = 0;
-
-    sigfillset(&all); /* Signals are the host's. */
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int error = 0;
     tutti_context_lock(context);
-    if (!context->thread.running &&
-        !(error = pthread_create(&context->thread.id, NULL, progress_thread, context))) {
-        context->thread.running = true;
-        pthread_setname_np(context->thread.id, "tutti-progress");
-    }
+    if (!context->thread.running)
+        error = tutti_thread_start(&context->thread.id, "tutti-progress", progress_thread, context);
+    context->thread.running = !error;
     tutti_context_unlock(context);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
     return error ? tutti_fail(UCC_ERR_NO_RESOURCE, "cannot start a progress thread: %s",
                               strerror(error))
                  : UCC_OK;

@@ -3,9 +3,10 @@
  * calls MPI or a user's function, and so needs no thread level. */
 #include "mpi/progress.h"
 
+#include "utils/threads.h"
+
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -108,16 +109,11 @@ static void *progress_run(void *unused)
 
 bool progress_start(void)
 {
-    sigset_t all, callers;
-    sigfillset(&all); /* Signals are the program's. */
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
-    const int error = pthread_create(&progress_thread, NULL, progress_run, NULL);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    const int error = tutti_thread_start(&progress_thread, "tutti-mpi", progress_run, NULL);
     if (error) {
         tutti_fail(UCC_ERR_NO_RESOURCE, "cannot start a progress thread: %s", strerror(error));
         return false;
     }
-    pthread_setname_np(progress_thread, "tutti-mpi");
     progress_process = getpid();
     atexit(progress_stop); /* Without MPI_Finalize, it must end before the transports do. */
     return true;

@@ -72,14 +72,24 @@ ucc_status_t device_follow(const device_t *device, void *stream, const tutti_mar
 }
 
 /* A rank without a GPU takes part too, so that its peers learn of that. */
-ucc_status_t device_prepare(const device_t *device, ucc_coll_req_h request, void *stream,
-                            tutti_advice_t *advice)
+ucc_status_t device_open(const device_t *device, ucc_team_h team)
 {
     ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
     if (status == UCC_OK) {
-        status = tutti_request_prepare(request, stream, advice);
+        status = tutti_team_open_streams(team, NULL);
         if (device->context)
             device_leave();
+    }
+    return status;
+}
+
+ucc_status_t device_prepare(const device_t *device, ucc_coll_req_h request, void *stream,
+                            tutti_advice_t *advice)
+{
+    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
+    if (status == UCC_OK) {
+        status = tutti_request_prepare(request, stream, advice);
+        device_leave();
     }
     return status;
 }

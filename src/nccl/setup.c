@@ -6,9 +6,6 @@
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
-
-#define SETUP_POLL_US 200
 
 typedef struct split_record {
     int32_t  color, key;
@@ -76,17 +73,10 @@ static void split_finish(setup_t *setup, comm_t *parent, comm_t *child)
 /* Sets the GPUs up now, so that no call has to wait for a peer. */
 static ucc_status_t setup_gpus(comm_t *comm)
 {
-    ucc_coll_args_t args = {.coll_type = UCC_COLL_TYPE_BARRIER};
-    ucc_coll_req_h  request;
     if (comm->size == 1 && !comm->device.context)
         return UCC_OK;
-    ucc_status_t status = ucc_collective_init(&args, &request, comm->team);
-    if (status != UCC_OK)
-        return status;
-    while ((status = device_prepare(&comm->device, request, NULL, NULL)) == UCC_INPROGRESS)
-        usleep(SETUP_POLL_US);
-    ucc_collective_finalize(request);
-    comm->can_enqueue = status == UCC_OK;
+    const ucc_status_t status = device_open(&comm->device, comm->team);
+    comm->can_enqueue         = status == UCC_OK;
     return status == UCC_ERR_NOT_SUPPORTED ? UCC_OK : status;
 }
 

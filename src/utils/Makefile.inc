@@ -2,6 +2,7 @@ libucc_sources += \
 	src/utils/elements.h \
 	src/utils/files.h \
 	src/utils/fold.h \
+	src/utils/gpu_agent.h \
 	src/utils/gpu_calls.h \
 	src/utils/grouping.h \
 	src/utils/hash.h \
@@ -16,4 +17,5 @@ libucc_sources += \
 	src/utils/tcp.c \
 	src/utils/tcp.h \
 	src/utils/text.c \
+	src/utils/threads.h \
 	src/utils/text.h

@@ -11,7 +11,7 @@
 
 #include <ucc/api/tutti_tl.h>
 
-#define GPU_MAX_RANKS    8U
+#define GPU_MAX_RANKS    TUTTI_STREAM_RANKS
 #define GPU_MAX_CHANNELS 64U
 #define GPU_THREADS      512U
 #define GPU_GRAIN        256U  /* Ranges are cut at its multiples. */
@@ -86,6 +86,8 @@ typedef struct gpu_page {
 
 /* ---- The kernels' parameters ---- */
 
+typedef enum { GPU_COLLECTIVE, GPU_TRANSFERS, GPU_AGENT } gpu_kind_t;
+
 /* Every parameter starts with this. */
 typedef struct gpu_team {
     uint64_t regions[GPU_MAX_RANKS], page;
@@ -94,6 +96,7 @@ typedef struct gpu_team {
     /* What a channel has room for from one peer, in each of its two places. */
     uint32_t packet_bytes, slot_bytes, fifo_bytes;
     uint8_t  thread_bits; /* In a small call, a block has 2 to this power threads for each rank. */
+    uint8_t  kind;
     bool     one_gpu;
     bool     wary; /* The kernel reads the page's `stop` before it touches a buffer. */
 } gpu_team_t;

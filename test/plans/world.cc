@@ -120,6 +120,7 @@ void describe(const Case &shape, uint32_t rank, Member &member)
         member.off_wire[side]  = (draw & 8) || (device[side] && !(draw & 4));
         member.off_local[side] = member.off_wire[side] || local_off;
     }
+    member.on_gpu = (draw & 11) == 11;
 }
 
 } // namespace
@@ -186,7 +187,8 @@ std::vector<Plan> World::build(const tutti_algorithm_t &algorithm, unsigned radi
                                        in_stages ? &layout : nullptr,
                                        layout.spread.most > 1 ? layout.machine_of : nullptr,
                                        {member.off_local[0], member.off_local[1]},
-                                       algorithm.method->room.splits};
+                                       algorithm.method->room.splits,
+                                       member.on_gpu};
         if (fragment < tutti_fragment_count(&member.call, slice))
             built &= tutti_plan_build(&builder, &plans[member.call.rank], algorithm.method->build,
                                       &part) == UCC_OK;

@@ -62,6 +62,7 @@ struct Member {
     size_t                    src_at, dst_at, bytes;
     std::vector<tutti_span_t> src_spans, dst_spans;
     bool                      off_wire[2], off_local[2];
+    bool                      on_gpu; // That does its copies and sums.
 };
 
 struct Plan : tutti_plan_t {

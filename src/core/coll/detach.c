@@ -46,6 +46,18 @@ void tutti_detached_end(tutti_request_t *request, ucc_status_t status)
     }
 }
 
+void tutti_request_abandon(tutti_request_t *request)
+{
+    tutti_detached_t *detached = &request->team->detached;
+    if (request->state == TUTTI_REQUEST_IDLE) {
+        tutti_request_release(request);
+        return;
+    }
+    request->detached = true;
+    request->holders  = 0;
+    TUTTI_RELEASE(detached->open, detached->open + 1);
+}
+
 ucc_status_t tutti_request_detach(ucc_coll_req_h handle)
 {
     tutti_request_t *request = (tutti_request_t *)handle;

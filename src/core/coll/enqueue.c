@@ -11,6 +11,9 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+#define ENQUEUE_SET_UP_POLL_US 200
 
 static const tutti_launcher_ops_t *enqueue_launcher(void)
 {
@@ -77,8 +80,10 @@ static const char *enqueue_obstacle(const tutti_request_t *request)
     ucc_team_h             team = request->team;
     const tutti_team_tl_t *tl   = team->streams;
     const char            *reason;
+    if (!tl && tutti_enqueued_needs_proxy(team) && !team->no_proxy)
+        return "its team has yet to be set up, by tutti_team_open_streams";
     if (!tl && (team->size > 1 || !enqueue_launcher()))
-        return "its team spans machines, or does without tl/cuda";
+        return "some rank of its team has no GPU, or does without tl/cuda";
     if (team->status != UCC_OK || (tl && tl->tl->stream_fault(tl->state, true, &reason)))
         return "its team has failed";
     if (tutti_request_is_transfer(request))
@@ -107,7 +112,7 @@ static bool enqueue_is_behind(const tutti_request_t *request)
 /* A peer that has posted the call may never set its GPU up. */
 static bool enqueue_is_taken(ucc_team_h team, uint64_t seq)
 {
-    for (uint32_t rank = 0; rank < team->size; rank++)
+    for (uint32_t rank = 0; rank < team->size && !team->proxied; rank++)
         if (tutti_recorder_read(&team->recorders[rank], seq).seq >= seq)
             return true;
     return false;
@@ -137,7 +142,7 @@ static ucc_status_t enqueue_prepare(tutti_request_t *request, size_t before, voi
     if (status < 0 || (tl && (call.is_transfer || (status == UCC_OK && !behind))))
         return status;
     const ucc_status_t asked = enqueue_launcher()->captures(NULL, stream, &captures);
-    if (advice)
+    if (advice && !team->proxied) /* There, all ranks must get the same. */
         *advice = captures ? TUTTI_ADVICE_ENQUEUE : TUTTI_ADVICE_POST;
     if (asked != UCC_OK || captures)
         return asked != UCC_OK ? asked : status;
@@ -234,6 +239,10 @@ ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *handles, size_t count,
     if (status != UCC_OK || !count)
         return status;
     ucc_team_h team = requests[0]->team;
+    if (tutti_enqueued_needs_proxy(team) &&
+        (status = tutti_proxy_open(team, stream, false)) != UCC_OK &&
+        status != UCC_ERR_NOT_SUPPORTED)
+        return status;
     for (;;) {
         tutti_context_lock(team->context);
         status = enqueue_prepare_all(requests, count, stream);
@@ -249,6 +258,19 @@ ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *handles, size_t count,
     }
 }
 
+ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream)
+{
+    if (!team || !team->context || team->destroyed || !team->routes[0])
+        return tutti_team_refuse(team, __func__);
+    ucc_status_t status =
+        tutti_enqueued_needs_proxy(team) ? tutti_proxy_open(team, stream, true) : UCC_OK;
+    while (status >= 0 && (status = tutti_enqueue_open(team, stream)) == UCC_INPROGRESS)
+        usleep(ENQUEUE_SET_UP_POLL_US);
+    if (status == UCC_ERR_NOT_SUPPORTED)
+        tutti_error_restore(tutti_last_reason());
+    return status;
+}
+
 ucc_status_t tutti_stream_captures(void *stream, int *captures)
 {
     const tutti_launcher_ops_t *launcher = enqueue_launcher();
@@ -262,15 +284,25 @@ ucc_status_t tutti_stream_captures(void *stream, int *captures)
 
 /* ---- Triggered posts ---- */
 
-void tutti_enqueue_open(ucc_team_h team, void *stream)
+ucc_status_t tutti_enqueue_open(ucc_team_h team, void *stream)
 {
     const tutti_call_t        barrier = {.type = UCC_COLL_TYPE_BARRIER};
     const tutti_stream_call_t call    = {
            .call = &barrier, .timeout = INFINITY, .late_after = INFINITY};
+    const char  *reason;
+    ucc_status_t status;
     tutti_context_lock(team->context);
-    if (team->status == UCC_OK && enqueue_begin(team))
-        team->streams->tl->stream_prepare(team->streams->state, &call, stream, NULL);
+    const tutti_team_tl_t *tl = team->status == UCC_OK ? enqueue_begin(team) : NULL;
+    if (team->status != UCC_OK || (tl && tl->tl->stream_fault(tl->state, true, &reason)))
+        status = tutti_unusable("its team has failed");
+    else if (tl)
+        status = tl->tl->stream_prepare(tl->state, &call, stream, NULL);
+    else
+        status = team->size == 1 && enqueue_launcher()
+                     ? UCC_OK
+                     : tutti_unusable("its team does without tl/cuda");
     tutti_context_unlock(team->context);
+    return status;
 }
 
 ucc_status_t tutti_enqueue_captured(ucc_coll_req_h handle, ucc_ee_h engine)
@@ -299,7 +331,7 @@ ucc_status_t tutti_enqueue_triggered(tutti_request_t *request, ucc_ee_h engine)
     tutti_advice_t advice = TUTTI_ADVICE_POST;
     tutti_mark_t   busy;
     void          *stream;
-    if (!tutti_ee_stream(engine, &stream) || !team->streams || request->tagged ||
+    if (!tutti_ee_stream(engine, &stream) || !team->streams || team->proxied || request->tagged ||
         enqueue_prepare(request, 0, stream, &advice) != UCC_OK || advice == TUTTI_ADVICE_POST ||
         (advice == TUTTI_ADVICE_IN_LINE &&
          (tutti_stream_mark(stream, &busy) != UCC_OK || !busy.word)))

@@ -12,6 +12,8 @@
 
 const tutti_team_tl_t *tutti_enqueued_tl(ucc_team_h team)
 {
+    if (tutti_enqueued_needs_proxy(team))
+        return TUTTI_ACQUIRE(team->proxied); /* Partner: tutti_proxy_open. */
     for (unsigned i = 0; team->routes[0] && i < team->context->n_transports; i++)
         if (team->tls[i].tl && team->tls[i].tl->stream_enqueue)
             return &team->tls[i];
@@ -36,8 +38,8 @@ static ucc_status_t enqueued_say_mismatch(ucc_team_h team, const tutti_stream_fa
                                 : "");
 }
 
-static ucc_status_t enqueued_say(ucc_team_h team, const tutti_stream_fault_t *fault,
-                                 const char *reason)
+ucc_status_t tutti_enqueued_say(ucc_team_h team, const tutti_stream_fault_t *fault,
+                                const char *reason)
 {
     const uint32_t          rank = tutti_job_rank(team, fault->rank);
     const tutti_rank_text_t peer =
@@ -68,6 +70,9 @@ static ucc_status_t enqueued_say(ucc_team_h team, const tutti_stream_fault_t *fa
                                 "two enqueued calls of a team ran at once on rank %u: a graph's "
                                 "stream must wait for the team's other calls, and theirs for it",
                                 rank);
+    case TUTTI_STREAM_EXPLAINED:
+        tutti_error_restore(reason);
+        return (ucc_status_t) - (int)fault->ours[0];
     case TUTTI_STREAM_ABORTED:
         return tutti_team_error(team, UCC_ERR_IO_ERROR, "%s has aborted it: %s", peer.text, reason);
     default:
@@ -82,7 +87,7 @@ ucc_status_t tutti_enqueued_report(ucc_team_h team, bool foreseen)
     const char                 *reason = NULL;
     const tutti_stream_fault_t *fault =
         tl ? tl->tl->stream_fault(tl->state, foreseen, &reason) : NULL;
-    return fault ? enqueued_say(team, fault, reason) : UCC_OK;
+    return fault ? tutti_enqueued_say(team, fault, reason) : UCC_OK;
 }
 
 bool tutti_enqueued_poll(ucc_team_h team)

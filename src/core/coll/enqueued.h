@@ -5,6 +5,12 @@
 
 #include "core/coll/request.h"
 
+/* Whether its kernels cannot meet by themselves, so that its enqueued calls go through proxy/. */
+static inline bool tutti_enqueued_needs_proxy(ucc_team_h team)
+{
+    return !team->one_machine || team->size > TUTTI_STREAM_RANKS;
+}
+
 /* The TL that could enqueue the team's calls, or NULL. */
 const tutti_team_tl_t *tutti_enqueued_tl(ucc_team_h team);
 
@@ -15,6 +21,9 @@ const tutti_team_tl_t *tutti_enqueued_tl(ucc_team_h team);
 bool tutti_enqueued_poll(ucc_team_h team);
 void tutti_enqueued_abort(ucc_team_h team, const char *reason);
 
+/* Logs a fault of the team's kernels, and returns its status. */
+ucc_status_t tutti_enqueued_say(ucc_team_h team, const tutti_stream_fault_t *fault,
+                                const char *reason);
 /* Logs why some call has failed, or with `foreseen` why the next would. Else UCC_OK. */
 ucc_status_t tutti_enqueued_report(ucc_team_h team, bool foreseen);
 

@@ -32,6 +32,7 @@
 
 typedef struct {
     tutti_problem_t problem;
+    bool            on_gpu;
     tutti_cut_t     cut; /* Its slice is 0 where a flat plan is faster. */
 } hierarchy_verdict_t;
 
@@ -118,7 +119,10 @@ static ucc_status_t hierarchy_build(ucc_team_h team)
         status = tutti_team_create_sub(team, layout->rank_at + layout->first_place[machine],
                                        tutti_layout_ranks_on(layout, machine), first,
                                        &track->subteams[TUTTI_SUBTEAM_MACHINE]);
-        const uint32_t rails = i ? tutti_hierarchy_rails(layout->spread, team->fabric) : 1;
+        const uint32_t rails = !i ? 1
+                               : team->context->is_proxy
+                                   ? layout->spread.least
+                                   : tutti_hierarchy_rails(layout->spread, team->fabric);
         if (status == UCC_OK && tutti_layout_local(layout, team->rank) < rails)
             status = hierarchy_join_rail(team, first + 1, &track->subteams[TUTTI_SUBTEAM_LEADERS]);
     }
@@ -204,10 +208,20 @@ void tutti_hierarchy_describe(const tutti_request_t *request, tutti_wire_t *wire
                       request->call.type == UCC_COLL_TYPE_ALLGATHERV;
 }
 
+static tutti_cut_t hierarchy_choose(const tutti_request_t *request, const tutti_problem_t *problem)
+{
+    const tutti_spread_t spread = request->team->layout->spread;
+    if (request->offload)
+        return tutti_hierarchy_cut_on_gpu(problem, spread);
+    const tutti_hierarchy_estimate_t estimate = tutti_hierarchy_estimate(problem, spread);
+    return estimate.wins ? estimate.cut : (tutti_cut_t){0};
+}
+
 /* No slice where the call goes flat, as it does if TUNE names an algorithm for it. */
 static tutti_cut_t hierarchy_cut(const tutti_request_t *request)
 {
-    if (request->tagged || !request->route->remote || request->route->choice.algorithm)
+    if (request->tagged || !request->route->remote || request->route->choice.algorithm ||
+        (request->offload && !request->offload->meets))
         return (tutti_cut_t){0};
     tutti_hierarchy_t    *hierarchy = request->team->hierarchy;
     const tutti_wire_t    wire      = {.lanes   = TUTTI_MAX_LANES,
@@ -221,11 +235,10 @@ static tutti_cut_t hierarchy_cut(const tutti_request_t *request)
 
     if (known->type != problem.type || known->bytes != problem.bytes ||
         known->element_bytes != problem.element_bytes || known->widening != problem.widening ||
-        known->in_rank_order != problem.in_rank_order || known->grouped != problem.grouped) {
-        const tutti_hierarchy_estimate_t estimate =
-            tutti_hierarchy_estimate(&problem, request->team->layout->spread);
-        *verdict = (hierarchy_verdict_t){problem, estimate.wins ? estimate.cut : (tutti_cut_t){0}};
-    }
+        known->in_rank_order != problem.in_rank_order || known->grouped != problem.grouped ||
+        verdict->on_gpu != (request->offload != NULL))
+        *verdict = (hierarchy_verdict_t){problem, request->offload != NULL,
+                                         hierarchy_choose(request, &problem)};
     return verdict->cut;
 }
 
@@ -459,6 +472,10 @@ static ucc_status_t hierarchy_find_plan(const tutti_request_t *request, hierarch
 static ucc_status_t hierarchy_reserve(const tutti_request_t *request, hierarchy_track_t *track)
 {
     const size_t staged = hierarchy_plan(track, 0)->staging_bytes;
+    if (request->offload) {
+        track->staging = (tutti_staging_t){request->offload->staging, UCC_MEMORY_TYPE_CUDA};
+        return UCC_OK;
+    }
     if (staged && track->cut.rails > 1)
         return tutti_rail_staging_get(&request->team->hierarchy->rail_staging, &request->call.src,
                                       &track->staging);

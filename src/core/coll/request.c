@@ -20,6 +20,7 @@ static void request_clear(tutti_request_t *request, ucc_team_h team)
         tutti_packing_free(request->packing);
     free(request->one_sided);
     request->one_sided      = NULL;
+    request->offload        = NULL;
     request->packing        = NULL;
     request->team           = team;
     request->call.rank      = team->rank;

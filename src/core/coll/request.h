@@ -18,6 +18,7 @@ typedef enum {
     TUTTI_REQUEST_HIERARCHY, /* Its parts do, on the subteams. */
     TUTTI_REQUEST_ENQUEUED,  /* A kernel does, or will if it turns out that a peer has enqueued it.
                               */
+    TUTTI_REQUEST_OFFLOADED, /* It is a part, which its machine's GPUs run among themselves. */
     TUTTI_REQUEST_TRANSFER,  /* It is a send or a receive, and under way. */
     TUTTI_REQUEST_ENDED,     /* Its callback is due. */
     TUTTI_REQUEST_SPARE      /* Finalized. */
@@ -69,6 +70,7 @@ typedef struct tutti_request {
     struct tutti_transfer  *transfer;       /* Room for a send or a receive. */
     tutti_span_t           *spans;          /* Room for both sides of a call on this team. */
     struct tutti_one_sided *one_sided;
+    struct tutti_offload   *offload; /* Of a proxy's call whose buffers only the GPU touches. */
     tutti_packing_t        *packing;
     struct tutti_request   *whole;   /* Set in all requests of a subteam: what they are part of. */
     tutti_transport_t      *carrier; /* For the trace: what served its farthest part. */
@@ -194,6 +196,10 @@ static inline void tutti_request_hold(tutti_request_t *request, double until)
 /* NULL, with a line, if memory runs out. */
 tutti_request_t *tutti_request_take(ucc_team_h team);
 void             tutti_request_release(tutti_request_t *request);
+
+/* Releases it now, or once it has ended. Its team answers for it meanwhile, as for a detached one.
+ */
+void tutti_request_abandon(tutti_request_t *request);
 
 /* Finds its route, and fails if no transport is on it. */
 ucc_status_t tutti_request_route(tutti_request_t *request);

@@ -25,12 +25,6 @@ static tutti_member_t run_member(const tutti_request_t *request, uint32_t rank)
                             .number = request->team->members[member].number};
 }
 
-/* Nothing reaches a jammed member, and it has let go of buffers that a transport may yet read. */
-static bool run_cut_off(const tutti_run_t *run, uint32_t rank)
-{
-    return run->may_jam && tutti_jam_at(run_member(run->request, rank).proc);
-}
-
 static void run_message_ended(tutti_message_t *message)
 {
     const tutti_run_t *run = message->core.owner;
@@ -52,7 +46,9 @@ static tutti_member_t run_address(const tutti_wire_t *wire, uint32_t rank, unsig
         (struct tutti_message_core){.ended     = run_message_ended,
                                     .owner     = run,
                                     .transport = member.proc->local ? route->local : route->remote};
-    if (TUTTI_LIKELY(!run_cut_off(run, rank)))
+    /* Nothing reaches a jammed member, and it has let go of buffers that a transport may yet read.
+     */
+    if (TUTTI_LIKELY(!run->may_jam || !tutti_jam_at(member.proc)))
         return member;
     message->status = UCC_ERR_IO_ERROR;
     return (tutti_member_t){0};
@@ -91,7 +87,7 @@ static ucc_status_t run_accept(const tutti_wire_t *wire, uint32_t rank,
 {
     const tutti_run_t *run     = run_of(wire);
     tutti_request_t   *request = run->request;
-    if (TUTTI_UNLIKELY(run_cut_off(run, rank)))
+    if (TUTTI_UNLIKELY(run->may_jam && tutti_jam_at(run_member(request, rank).proc)))
         return UCC_ERR_IO_ERROR;
     if (TUTTI_UNLIKELY(message->header.check != run->header.check ||
                        message->header.history != run->header.history))
@@ -138,8 +134,11 @@ static void run_choose_memory(const tutti_request_t *request, tutti_wire_t *wire
     uint64_t               local  = request->route->local->attr.mem_types;
     uint64_t               remote = request->route->remote->attr.mem_types;
 
-    if ((local | remote) != host && (whole->trigger.engine || tutti_buffer_stitched(&call->src) ||
-                                     tutti_buffer_stitched(&call->dst)))
+    if (request->offload)
+        local = remote = 0;
+    else if ((local | remote) != host &&
+             (whole->trigger.engine || tutti_buffer_stitched(&call->src) ||
+              tutti_buffer_stitched(&call->dst)))
         local = remote = host;
     if (!isinf(request->timeout)) {
         local = 0;
@@ -188,6 +187,7 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
         (tutti_header_t){tutti_request_key(request), request->call.check, request->history};
     run->header.key.source = team->rank;
     run->wire.lanes        = TUTTI_MAX_LANES;
+    run->wire.offload      = request->offload;
     run->wire.net       = team->one_machine ? TUTTI_NET_SHARED_MEMORY : TUTTI_NET_BETWEEN_MACHINES;
     run->wire.mem_types = run->wire.local_mem_types = UCC_BIT(UCC_MEMORY_TYPE_HOST);
     tutti_hierarchy_describe(request, &run->wire);
@@ -236,7 +236,9 @@ ucc_status_t tutti_run_abort(tutti_request_t *request, bool force)
     if (!run)
         return UCC_OK;
     if (tutti_executor_abort(run->executor) == UCC_INPROGRESS) {
-        if (!force && (isinf(request->timeout) || tutti_run_holder(request) != TUTTI_NO_RANK))
+        /* An offload's scratch memory may go as soon as its call has. */
+        if (!force && (isinf(request->timeout) || request->offload ||
+                       tutti_run_holder(request) != TUTTI_NO_RANK))
             return UCC_INPROGRESS;
         tutti_run_recall(request);
     }

@@ -3,6 +3,7 @@
  *   QUEUED -> DIRECT, for each TL of its route in turn (DEFERRED while that one has no room)
  *          -> PLAN, if all of them pass
  *          -> HIERARCHY
+ *          -> OFFLOADED or PLAN, in a proxy, where only the GPU touches its buffers
  *          -> TRANSFER
  *          -> ENQUEUED, on a team that enqueues calls. If no rank has enqueued this one, as above
  *
@@ -116,6 +117,17 @@ static ucc_status_t schedule_test_enqueued(tutti_request_t *request, bool *moved
     return schedule_offer(request, UCC_OK);
 }
 
+/* A direct TL would touch the buffers. */
+static ucc_status_t schedule_offload(tutti_request_t *request)
+{
+    if (request->whole && request->team->one_machine) {
+        request->state = TUTTI_REQUEST_OFFLOADED;
+        return request->offload->meet(request->offload, &request->call);
+    }
+    request->state = TUTTI_REQUEST_PLAN;
+    return tutti_run_post(request, request->route->choice);
+}
+
 /* `status` is that of its trigger, or its failure so far. */
 static inline ucc_status_t schedule_start(tutti_request_t *request, ucc_status_t status)
 {
@@ -143,6 +155,8 @@ static inline ucc_status_t schedule_start(tutti_request_t *request, ucc_status_t
     }
     if (TUTTI_UNLIKELY(team->hierarchy) && tutti_hierarchy_takes(request))
         return tutti_hierarchy_post(request);
+    if (TUTTI_UNLIKELY(request->offload))
+        return schedule_offload(request);
     if (TUTTI_UNLIKELY(team->streams) && !request->tagged) {
         request->state = TUTTI_REQUEST_ENQUEUED;
         return schedule_test_enqueued(request, &(bool){false});
@@ -172,6 +186,8 @@ static inline ucc_status_t schedule_test(tutti_request_t *request, bool *moved)
         return tutti_run_test(request, moved);
     case TUTTI_REQUEST_HIERARCHY:
         return tutti_hierarchy_test(request, moved);
+    case TUTTI_REQUEST_OFFLOADED:
+        return request->offload->meet(request->offload, &request->call);
     case TUTTI_REQUEST_TRANSFER:
         return tutti_transfer_test(request);
     case TUTTI_REQUEST_ENQUEUED:
@@ -244,7 +260,7 @@ static schedule_next_t schedule_conclude(tutti_request_t *request, ucc_status_t 
         return SCHEDULE_POLL;
     }
     const bool on_messages =
-        request->state == TUTTI_REQUEST_PLAN ||
+        (request->state == TUTTI_REQUEST_PLAN && !request->offload) ||
         (request->state == TUTTI_REQUEST_TRANSFER && !tutti_transfer_needs_polling(request));
     return on_messages && !request->failure ? SCHEDULE_IDLE : SCHEDULE_POLL;
 }
@@ -379,6 +395,24 @@ void tutti_schedule_post(tutti_request_t *request)
         schedule_catch_up(team);
 }
 
+ucc_status_t tutti_schedule_post_described(ucc_team_h team, const tutti_stream_call_t *what,
+                                           tutti_offload_t *offload, tutti_request_t **posted)
+{
+    tutti_request_t *request = *posted = tutti_request_take(team);
+    if (!request)
+        return UCC_ERR_NO_MEMORY;
+    request->call  = *what->call;
+    request->check = what->call->check;
+    request->signature =
+        (tutti_signature_t){.what = what->signature[0], .bytes = what->signature[1]};
+    request->timeout          = what->timeout;
+    request->offload          = offload;
+    const ucc_status_t status = tutti_request_route(request);
+    if (status == UCC_OK)
+        tutti_schedule_post(request);
+    return status;
+}
+
 void tutti_schedule_init(ucc_team_h team)
 {
     team->recorder = &team->own_recorder;
@@ -415,6 +449,7 @@ tutti_request_t *tutti_part_create(tutti_request_t *whole, ucc_team_h subteam,
     if (!part)
         return NULL;
     part->whole        = whole;
+    part->offload      = whole->offload;
     part->timeout      = whole->timeout; /* For its staging. Only the whole is watched. */
     part->signature    = whole->signature;
     part->history      = whole->history;

@@ -47,6 +47,10 @@ static inline void tutti_schedule_want(ucc_context_h context, uint32_t transport
 
 void tutti_schedule_post(tutti_request_t *request);
 
+/* Posts a call that has been checked on a team of the same ranks. Its spans must stay. */
+ucc_status_t tutti_schedule_post_described(ucc_team_h team, const tutti_stream_call_t *what,
+                                           struct tutti_offload *offload, tutti_request_t **posted);
+
 /* Takes over a call from the fast path. Its first TL has given `verdict`, at its post or since. */
 void tutti_schedule_adopt(tutti_request_t *request, ucc_status_t verdict, bool posting);
 

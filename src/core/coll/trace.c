@@ -33,6 +33,8 @@ ucc_status_t tutti_trace_open(ucc_context_h context)
     struct timespec              wall;
     char                         path[PATH_MAX];
 
+    if (context->is_proxy) /* Its owner traces these calls as enqueued ones. */
+        return UCC_OK;
     if (!settings->coll_trace && !settings->summary && !*settings->trace_file &&
         !trace_wants_table(context))
         return UCC_OK;

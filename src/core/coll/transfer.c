@@ -39,21 +39,22 @@ ucc_status_t tutti_transfer_read(tutti_request_t *request, ucc_coll_type_t type,
                           tutti_coll_name(type), args->bytes);
     if (!request->transfer && !(request->transfer = calloc(1, sizeof(tutti_transfer_t))))
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a %s", tutti_coll_name(type));
-    request->transfer->rank  = args->rank;
-    request->transfer->tag   = args->tag;
-    request->transfer->exact = args->exact;
-    request->tagged          = true;
-    request->callback        = args->cb;
-    request->call.type       = type;
-    request->call.bytes      = args->bytes;
-    request->call.in_place   = false;
-    request->call.src        = type == TUTTI_CALL_SEND ? buffer : (tutti_buffer_t){0};
-    request->call.dst        = type == TUTTI_CALL_SEND ? (tutti_buffer_t){0} : buffer;
-    request->signature       = (tutti_signature_t){.bytes = args->bytes,
-                                                   .root  = args->rank,
-                                                   .coll  = (uint8_t)__builtin_ctz(type),
-                                                   .valid = true};
-    team->context->saw_tags  = true;
+    request->transfer->rank      = args->rank;
+    request->transfer->tag       = args->tag;
+    request->transfer->exact     = args->exact;
+    request->transfer->unchecked = false;
+    request->tagged              = true;
+    request->callback            = args->cb;
+    request->call.type           = type;
+    request->call.bytes          = args->bytes;
+    request->call.in_place       = false;
+    request->call.src            = type == TUTTI_CALL_SEND ? buffer : (tutti_buffer_t){0};
+    request->call.dst            = type == TUTTI_CALL_SEND ? (tutti_buffer_t){0} : buffer;
+    request->signature           = (tutti_signature_t){.bytes = args->bytes,
+                                                       .root  = args->rank,
+                                                       .coll  = (uint8_t)__builtin_ctz(type),
+                                                       .valid = true};
+    team->context->saw_tags      = true;
     return args->mem_type == UCC_MEMORY_TYPE_HOST && (uintptr_t)args->buffer >= TUTTI_NULL_PAGE
                ? UCC_OK
                : tutti_buffers_check(&request->call);
@@ -234,7 +235,7 @@ static ucc_status_t transfer_deliver(const tutti_request_t *request)
     message->core.fetched = false;
     if (tutti_team_proc(team, source)->receipts && !request->failure) /* We may end after this. */
         return UCC_INPROGRESS;
-    if (message->got_bytes > message->bytes ||
+    if ((message->got_bytes > message->bytes && !request->transfer->unchecked) ||
         (request->transfer->exact && message->got_bytes < message->bytes))
         return tutti_team_error(
             team, UCC_ERR_INVALID_PARAM,

@@ -14,7 +14,8 @@ typedef struct tutti_transfer {
 
     bool recalled;
     bool exact;
-    bool awaited; /* A thread waits for it, so a late peer is worth a warning. */
+    bool unchecked; /* Its caller judges the length of what has come. */
+    bool awaited;   /* A thread waits for it, so a late peer is worth a warning. */
 } tutti_transfer_t;
 
 /* Fills a fresh request. `type` is TUTTI_CALL_SEND or TUTTI_CALL_RECV. */

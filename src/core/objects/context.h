@@ -70,7 +70,8 @@ struct ucc_context {
     ucc_coll_sync_type_t         sync_type;
     LIST_ENTRY(ucc_context) entry;
     bool           closes_at_exit;
-    bool           forked; /* We are a child's copy, and must leave the parent's state alone. */
+    bool           is_proxy; /* It is another context's, and never calls a GPU's driver. */
+    bool           forked;   /* We are a child's copy, and must leave the parent's state alone. */
     uint64_t       id;
     tutti_proc_t  *self;
     tutti_proc_t **endpoints; /* By the context's out-of-band endpoint, if it has one. */
@@ -133,6 +134,9 @@ struct ucc_context {
 
     /* ---- Written by recovery/ ---- */
     struct tutti_recoveries *recoveries;
+
+    /* ---- Written by proxy/ ---- */
+    struct tutti_proxy *proxy; /* NULL until a team needs it. */
 };
 
 static inline bool tutti_under_open_mpi(const struct ucc_context *context)

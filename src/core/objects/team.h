@@ -148,6 +148,11 @@ struct ucc_team {
 
     /* ---- Written by recovery/ ---- */
     struct tutti_team_recovery *recovery; /* NULL until it is needed. */
+
+    /* ---- Written by proxy/ ---- */
+    const tutti_team_tl_t *proxied;  /* Enqueues its calls where no TL can, once it is set up. */
+    bool                   no_proxy; /* Its ranks have found that they cannot do that. */
+    bool                   lent;     /* A subteam that its parent's proxy still uses. */
 };
 
 /* The team in whose shared memory this machine's members keep their recorders, or NULL. */

@@ -73,6 +73,9 @@ static bool team_release(ucc_team_h team, bool force)
     /* A TL may own the buffers of the exchange, so that ends first. */
     if (!tutti_setup_cancel(team) && !force)
         return false;
+    if ((team->lent && !force) ||
+        (team->proxied && team->proxied->tl->team_destroy(team->proxied->state, force) != UCC_OK))
+        return false;
     bool released = true;
     for (unsigned i = 0; i < team->context->n_transports; i++) {
         tutti_team_tl_t *tl = &team->tls[i];

@@ -79,7 +79,9 @@ static size_t transports_list(ucc_context_h context)
         transport->tune              = tutti_config_tune(context->config, component);
         transport->name_hash         = tutti_hash_text(0, component->name);
         transport->shared_offset     = shared;
-        if (tutti_config_allows(context->config, component))
+        if (context->is_proxy && !component->tl.send && component->tl.reach != TUTTI_REACH_SELF)
+            transport_turn_off(transport, "a proxy needs only messages");
+        else if (tutti_config_allows(context->config, component))
             shared += roundup(component->tl.context_shared_bytes, TRANSPORT_PAGE);
         else
             transport_turn_off(transport, component->tl.on_request

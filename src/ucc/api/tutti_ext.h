@@ -192,9 +192,9 @@ ucc_status_t tutti_request_prepare(ucc_coll_req_h request, void *stream, tutti_a
 /* Puts requests of one team on a stream, which may be capturing, and returns. It waits only until
  * they are prepared. Collectives run in their order, and then all sends and receives at once.
  *
- * Outside graphs, a rank may post a collective that its peers enqueue. A send and its receive are
- * both enqueued, or neither. Such a receive names its sender, and has the size and the tag of that
- * rank's next enqueued send.
+ * Outside graphs, a rank may post a collective that its peers enqueue, but see
+ * tutti_team_open_streams. A send and its receive are both enqueued, or neither. Such a receive
+ * names its sender, and has the size and the tag of that rank's next enqueued send.
  *
  * The requests stay as they were, and may be finalized or enqueued again. If a call or a replay
  * fails, its stream goes on, all later ones of the team fail too, and tutti_team_wait says why.
@@ -294,6 +294,17 @@ typedef struct tutti_ring {
  * for each member, and the whole addresses only of those that it talks to. */
 ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *ring,
                                   ucc_team_h *team);
+
+/* ---- Version 5: enqueued calls between machines ---- */
+
+/* Sets the team up for enqueued calls, in the stream's CUDA context, and waits until that is done.
+ * Every rank calls it, also one without a GPU, in the same place among the team's collectives. If
+ * one cannot, all get UCC_ERR_NOT_SUPPORTED, with nothing printed.
+ *
+ * On a team that spans machines or has more than 8 ranks, all ranks enqueue a collective or none
+ * does. With this call the ranks promise that, so tutti_request_prepare advises it from then on.
+ * Without it, the first tutti_requests_enqueue sets such a team up, and waits for all its ranks. */
+ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream);
 
 #pragma GCC visibility pop
 END_C_DECLS

@@ -137,9 +137,13 @@ typedef enum { TUTTI_KERNEL_COLLECTIVE, TUTTI_KERNEL_TRANSFERS, TUTTI_KERNELS } 
 typedef struct tutti_launcher_ops {
     /* In the stream's context. Kernels write their tickets to `ended`, and reach the whole
      * page of shared memory that it lies in. */
-    ucc_status_t (*open)(void *stream, uint64_t *ended, tutti_launcher_t **launcher,
-                         tutti_launcher_attr_t *attr);
-    void (*close)(tutti_launcher_t *launcher); /* It waits for the process's streams. */
+    ucc_status_t (*open)(void *stream, uint64_t *ended, size_t region_bytes,
+                         tutti_launcher_t **launcher, tutti_launcher_attr_t *attr);
+    /* Waits for the process's streams, if one of them may have a launch. `close` does so first. */
+    void (*drain)(tutti_launcher_t *launcher);
+    void (*close)(tutti_launcher_t *launcher);
+    /* Memory until `close`: the GPU's, or pinned memory that has one address on both sides. */
+    ucc_status_t (*alloc)(tutti_launcher_t *launcher, size_t bytes, bool pinned, void **address);
     bool (*reaches)(const tutti_launcher_t *launcher, const tutti_mem_attr_t *attr);
 
     /* A failure of the next two is logged at the info level only. */

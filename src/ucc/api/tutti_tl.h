@@ -263,6 +263,16 @@ typedef enum {
 /* From coll_post: it has to wait for an earlier call, and is offered again. */
 #define TUTTI_DEFER UCC_OPERATION_INITIALIZED
 
+/* The most ranks whose kernels meet by themselves. A larger team's calls need a proxy. */
+#define TUTTI_STREAM_RANKS 8U
+
+/* How the kernels of a machine's ranks reach a range of ours. */
+typedef struct tutti_stream_reach {
+    const char *start, *end;
+    bool        mapped, awaited;            /* All of them do, or may soon. */
+    uint64_t    shifts[TUTTI_STREAM_RANKS]; /* From our addresses to each one's. */
+} tutti_stream_reach_t;
+
 /* A collective, send or receive that goes on a GPU stream. */
 typedef struct tutti_stream_call {
     const tutti_call_t *call;         /* Of a send it has only `src`, and of a receive `dst`. */
@@ -274,6 +284,9 @@ typedef struct tutti_stream_call {
      * call that a peer has enqueued, on a stream of the TL's own. */
     tutti_mark_t *start, *end;
     double        late_after; /* A longer wait earns a warning. */
+    /* If set, these ranges hold its buffers, and the TL asks the driver nothing. */
+    const tutti_stream_reach_t *reaches;
+    unsigned                    n_reaches;
 } tutti_stream_call_t;
 
 typedef enum {
@@ -283,7 +296,8 @@ typedef enum {
     TUTTI_STREAM_OVERLAP,   /* Two calls of the team ran at once. */
     TUTTI_STREAM_DIED,
     TUTTI_STREAM_LEFT,
-    TUTTI_STREAM_ABORTED
+    TUTTI_STREAM_ABORTED,
+    TUTTI_STREAM_EXPLAINED /* The reason is the whole line, and `ours[0]` minus the status. */
 } tutti_stream_fault_kind_t;
 
 /* Why a team's enqueued calls have stopped: what `rank` has found out about `peer`. */
@@ -404,6 +418,19 @@ typedef struct tutti_tl {
      * whole calls on its kinds of memory ahead of the hierarchy, and none of the hierarchy's parts.
      */
     bool on_request;
+
+    /* The rest serves a team that is one machine of a larger one. That team's kernel runs the calls
+     * among its ranks, in `*blocks` blocks. The first is polled until they are set up for that. */
+    ucc_status_t (*stream_open)(void *team, void *stream, double timeout, unsigned *blocks);
+    /* For the larger team's calls outside graphs. `team` is NULL where a rank has no local peer. */
+    tutti_advice_t (*stream_advise)(void *context, void *team);
+    /* Has all ranks map the buffer in the background. */
+    void (*stream_reach)(void *team, const tutti_buffer_t *buffer, tutti_stream_reach_t *reach);
+    /* Fills in the kernel's parameter for one collective, or for batch `number` of some sends and
+     * receives. UCC_INPROGRESS says that there is a further batch. With `reaches`, any thread may
+     * call it at any time. */
+    ucc_status_t (*stream_describe)(void *team, const tutti_stream_call_t *calls, size_t count,
+                                    size_t number, void *parameter);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */
@@ -421,6 +448,9 @@ TUTTI_EXPORT const char *tutti_peer_host(const tutti_peer_t *peer);
 
 /* Whether a near peer's context still exists. Any thread may ask, at any time. */
 TUTTI_EXPORT bool tutti_peer_alive(const tutti_peer_t *peer);
+
+/* Whether one of the context's teams has a proxied call outside graphs that has yet to end. */
+TUTTI_EXPORT bool tutti_proxy_is_busy(ucc_context_h context);
 
 /* Wakes a near peer if it sleeps. It costs one load if it does not. */
 TUTTI_EXPORT void tutti_peer_wake(const tutti_peer_t *peer);

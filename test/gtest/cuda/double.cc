@@ -7,6 +7,7 @@
  * says that processes run side by side. The kernels of enqueued calls run their real protocol. */
 #include "double.h"
 
+#include "components/mc/cuda/protocol/agent.h"
 #include "host_machine.h"
 
 #include <cuda.h>
@@ -111,8 +112,21 @@ thread_local std::vector<CUcontext> context_stack;
 
 enum Needs { NOTHING, INIT, CONTEXT };
 
+/* Any call of a real driver may wait for a kernel that waits for that thread. */
+bool is_proxy_thread()
+{
+    char name[16] = "";
+    pthread_getname_np(pthread_self(), name, sizeof(name));
+    return strcmp(name, "tutti-proxy") == 0;
+}
+
 CUresult admit(const char *function, Needs needs)
 {
+    static thread_local const bool in_proxy = is_proxy_thread();
+    if (in_proxy) {
+        fprintf(stderr, "the proxy thread has called %s\n", function);
+        abort();
+    }
     const unsigned count = ++driver.calls[function];
     if (needs != NOTHING && driver.contexts.empty())
         return CUDA_ERROR_NOT_INITIALIZED;
@@ -1107,8 +1121,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned jobs, uns
     if (strncmp(name, "tutti_", strlen("tutti_")) != 0)
         return CUDA_SUCCESS;
     if (strcmp(name, "tutti_collective") == 0)
-        return launch_blocks<gpu_call_t>(stream, blocks, parameters[0],
-                                         protocol::run_collective<HostMachine<Blocks>>);
+        return launch_blocks<gpu_launch_t>(stream, blocks, parameters[0],
+                                           protocol::run_launch<HostMachine<Blocks>>);
     if (strcmp(name, "tutti_transfers") == 0)
         return launch_blocks<gpu_transfers_t>(
             stream, blocks, parameters[0], [](const auto &all, auto &shared) {

@@ -1,10 +1,8 @@
 /* Calls that the GPU drives, on their own and from CUDA graphs. */
-#include "graph.h"
+#include "enqueue.h"
 
-#include <ucc/api/tutti_ext.h>
-
-#include <cmath>
 #include <list>
+#include <numeric>
 
 namespace
 {
@@ -39,55 +37,6 @@ INSTANTIATE_TEST_SUITE_P(, CudaEnqueued,
                                                                        : "OwnGpus";
                          });
 
-ucc_status_t enqueue(const Team &team, ucc_coll_args_t args, CUstream stream = own_stream())
-{
-    ucc_coll_req_h request;
-    ucc_status_t   status = ucc_collective_init(&args, &request, team.handle);
-    if (status != UCC_OK)
-        return status;
-    status = tutti_requests_enqueue(&request, 1, stream);
-    ucc_collective_finalize(request);
-    return status;
-}
-
-ucc_status_t outcome(const Team &team)
-{
-    gpu_wait();
-    return tutti_team_wait(team.handle, INFINITY);
-}
-
-/* A GPU has no long double. */
-bool has_kernel(ucc_datatype_t datatype)
-{
-    return datatype != UCC_DT_FLOAT128 && datatype != UCC_DT_FLOAT128_COMPLEX &&
-           datatype != TUTTI_DT_FLOAT128_INDEX;
-}
-
-Shape gpu_shape(Random &random, ucc_coll_type_t type, unsigned ranks, size_t bytes)
-{
-    for (;;)
-        if (const Shape shape = random_shape(random, type, ranks, bytes);
-            has_kernel(shape.datatype))
-            return shape;
-}
-
-/* The second call finds the buffers mapped, where they can be. */
-void check_twice(Rank &rank, const Shape &shape, Allocator &src, Allocator &dst)
-{
-    rank.doing(shape.text());
-    Collective call(shape, rank.world, src, dst);
-    for (unsigned round = 0; round < 2; round++) {
-        ASSERT_OK(enqueue(rank.world, call.args));
-        ASSERT_OK(outcome(rank.world));
-        ASSERT_TRUE(call.correct());
-        call.refill(round + 1);
-        for (unsigned polls = 0; polls < 3 && shape.count > 1000; polls++) {
-            rank.poll_for(0.003);
-            rank.meet();
-        }
-    }
-}
-
 TEST_P(CudaEnqueued, EveryCollectiveIsRight)
 {
     for (const unsigned ranks : on_real_gpu() ? Members{2, 3, 8} : Members{3}) {
@@ -116,57 +65,19 @@ TEST_P(CudaEnqueued, TakesEveryKindOfMemoryAndRanksMayDiffer)
     });
 }
 
-/* Random bits, so that every rounding and every NaN counts. */
 TEST(CudaEnqueuedBits, AreThoseOfTheHostPathInEveryReduction)
 {
     Job job = noisy(gpu_job(3)).env("CUDA_DOUBLE_MPS", "1");
     run_on_gpu(job, [](Rank &rank) {
-        const size_t      bytes = on_real_gpu() ? 300000 / 48 * 48 : 48;
-        std::vector<char> input(bytes), on_host(bytes), from_gpu(bytes);
-        buffer_t src = buffer_alloc(BUFFER_CUDA, bytes), dst = buffer_alloc(BUFFER_CUDA, bytes);
-        uint64_t state    = rank.seed + rank.id;
-        unsigned compared = 0;
-        for (char &byte : input)
-            byte = static_cast<char>((state = state * 6364136223846793005 + 1) >> 56);
-        buffer_write(&src, 0, input.data(), bytes);
-        for (unsigned type = 0; type < 30; type++) {
-            for (int op = UCC_OP_SUM; op <= UCC_OP_AVG + 1; op++) {
-                for (const size_t count : {size_t{3}, bytes / 16}) {
-                    const bool      scales = op > UCC_OP_AVG;
-                    const double    factor = 1.1 + rank.id;
-                    ucc_coll_req_h  posted, enqueued;
-                    ucc_coll_args_t args = {
-                        .coll_type = UCC_COLL_TYPE_ALLREDUCE,
-                        .src       = {{input.data(), count, UCC_PREDEFINED_DT(type)}},
-                        .dst       = {{on_host.data(), count, UCC_PREDEFINED_DT(type)}},
-                        .op        = scales ? UCC_OP_SUM : static_cast<ucc_reduction_op_t>(op)};
-                    if (ucc_collective_init(&args, &posted, rank.world.handle) != UCC_OK)
-                        continue;
-                    args.src.info.buffer   = src.data;
-                    args.dst.info.buffer   = dst.data;
-                    args.src.info.mem_type = args.dst.info.mem_type = UCC_MEMORY_TYPE_CUDA;
-                    if (has_kernel(args.src.info.datatype) &&
-                        (!scales || tutti_collective_premultiply(posted, &factor) == UCC_OK)) {
-                        ASSERT_OK(ucc_collective_init(&args, &enqueued, rank.world.handle));
-                        if (scales)
-                            tutti_collective_premultiply(enqueued, &factor);
-                        buffer_write(&dst, 0, on_host.data(), bytes);
-                        ASSERT_OK(tutti_requests_enqueue(&enqueued, 1, own_stream()));
-                        ASSERT_OK(ucc_collective_post(posted));
-                        ASSERT_OK(rank.wait(posted));
-                        ASSERT_OK(outcome(rank.world));
-                        buffer_read(&dst, 0, from_gpu.data(), bytes);
-                        ASSERT_TRUE(on_host == from_gpu) << "type " << type << ", operation " << op;
-                        ucc_collective_finalize(enqueued);
-                        compared++;
-                    }
-                    ucc_collective_finalize(posted);
-                }
-            }
-        }
-        EXPECT_GT(compared, 300U);
-        buffer_free(&src);
-        buffer_free(&dst);
+        const size_t          bytes = on_real_gpu() ? 300000 / 48 * 48 : 48;
+        std::vector<unsigned> types(30);
+        std::iota(types.begin(), types.end(), 0);
+        compare_with_host(
+            rank, bytes, types,
+            [&](unsigned) {
+                return std::vector<size_t>{3, bytes / 16};
+            },
+            300);
     });
 }
 
@@ -233,43 +144,9 @@ TEST_P(CudaEnqueued, GraphsOfTwoTeamsReplayBetweenEnqueuedAndPostedCalls)
 TEST_P(CudaEnqueued, SendsNeedOnlyTheirTwoRanksAndReplay)
 {
     run(job(3), [](Rank &rank) {
-        const size_t                sizes[] = {0, 5, 70001, 1500000, 8, 4096};
-        std::vector<buffer_t>       buffers;
-        std::vector<ucc_coll_req_h> requests;
-        for (unsigned k = 0; k < 2 * std::size(sizes) && rank.id != 1; k++) {
-            const size_t bytes = sizes[k / 2];
-            buffers.push_back(buffer_alloc(BUFFER_CUDA, bytes + 1));
-            const tutti_transfer_args_t args = {buffers[k].data, bytes, UCC_MEMORY_TYPE_CUDA,
-                                                2 - rank.id, k / 2};
-            ASSERT_OK((k % 2 ? tutti_recv_init : tutti_send_init)(&args, &requests.emplace_back(),
-                                                                  rank.world.handle));
-        }
-        const auto all = [&] {
-            ASSERT_OK(tutti_requests_enqueue(requests.data(), requests.size(), own_stream()));
-        };
-        const Graph graph(all);
-        rank.meet();
-        for (unsigned round = 0; round < 3; round++) {
-            const auto text = [&](unsigned from, size_t k) {
-                std::string bytes(sizes[k / 2], 0);
-                for (size_t i = 0; i < bytes.size(); i++)
-                    bytes[i] = static_cast<char>(i % 251 + from + 3 * round + k / 2);
-                return bytes;
-            };
-            for (size_t k = 0; k < buffers.size(); k += 2)
-                buffer_write(&buffers[k], 0, text(rank.id, k).data(), sizes[k / 2]);
-            round == 1 ? all() : graph.replay();
-            ASSERT_OK(outcome(rank.world));
-            for (size_t k = 1; k < buffers.size(); k += 2) {
-                std::string got(sizes[k / 2], 0);
-                buffer_read(&buffers[k], 0, got.data(), got.size());
-                EXPECT_TRUE(text(2 - rank.id, k) == got) << got.size();
-            }
-        }
-        for (size_t k = 0; k < buffers.size(); k++) {
-            ucc_collective_finalize(requests[k]);
-            buffer_free(&buffers[k]);
-        }
+        Exchange(rank, rank.id == 1 ? Members{} : Members{2 - rank.id},
+                 {0, 5, 70001, 1500000, 8, 4096})
+            .check_replays(rank);
     });
 }
 
@@ -288,12 +165,6 @@ TEST_P(CudaEnqueued, RanksThatDisagreeInAReplayAreBothShown)
         EXPECT_EQ(UCC_ERR_INVALID_PARAM, outcome(rank.world));
         EXPECT_TRUE(call.in_bounds());
     });
-}
-
-void set_up(const Rank &rank)
-{
-    ASSERT_OK(enqueue(rank.world, {.coll_type = UCC_COLL_TYPE_BARRIER}));
-    ASSERT_OK(outcome(rank.world));
 }
 
 TEST_P(CudaEnqueued, EachRankMayPostOrEnqueueEachCall)
@@ -413,39 +284,6 @@ TEST_P(CudaEnqueued, ARankThatRefusesACallEndsItsPeersKernel)
     });
 }
 
-/* Rank 1 does `instead` of its replay. */
-void expect_replay_to_fail(Job job, double timeout, const std::function<void(Rank &)> &instead,
-                           ucc_status_t status, const char *cause)
-{
-    for (const Shape &shape : {small_sum, large_sum}) {
-        run_on_gpu(job, [&](Rank &rank) {
-            GpuMemory  memory;
-            Collective call(shape, rank.world, memory, memory);
-            call.args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
-            call.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
-            call.args.timeout       = timeout;
-            ucc_coll_args_t barrier = {.coll_type = UCC_COLL_TYPE_BARRIER};
-            ASSERT_OK(enqueue(rank.world, barrier));
-            const Graph graph([&] {
-                for (unsigned k = 0; k < 20; k++)
-                    ASSERT_OK(enqueue(rank.world, call.args));
-            });
-            ASSERT_OK(outcome(rank.world));
-            rank.meet();
-            const double start = now();
-            if (rank.id == 1) {
-                instead(rank);
-            } else {
-                graph.replay();
-                EXPECT_EQ(status, outcome(rank.world));
-                EXPECT_LT(now() - start, on_real_gpu() ? 1.2 : 5.0);
-                EXPECT_TRUE(mentions(tutti_last_error(), {"rank 1", cause}));
-            }
-            rank.meet(false);
-        });
-    }
-}
-
 TEST_P(CudaEnqueued, ADeathEndsAReplay)
 {
     expect_replay_to_fail(
@@ -471,21 +309,7 @@ TEST_P(CudaEnqueued, ALivePeerIsAwaitedUntilTheTimeout)
 
 TEST_P(CudaEnqueued, ACallTimesOutIfItsStreamNeverComesToIt)
 {
-    run(noisy(job(2)), [](Rank &rank) {
-        GpuMemory  memory;
-        Collective call(small_sum, rank.world, memory, memory);
-        set_up(rank);
-        call.args.mask |= UCC_COLL_ARGS_FIELD_FLAGS;
-        call.args.flags |= UCC_COLL_ARGS_FLAG_TIMEOUT;
-        call.args.timeout = 0.3;
-        const Obstacle kernel;
-        ASSERT_OK(enqueue(rank.world, call.args));
-        EXPECT_GT(UCC_OK, tutti_team_wait(rank.world.handle, INFINITY));
-        EXPECT_TRUE(mentions(tutti_last_error(), {"after 0.3 s", "has not come to it"}));
-        rank.meet();
-        kernel.end();
-        gpu_wait();
-    });
+    expect_stalled_stream_to_time_out(noisy(job(2)));
 }
 
 TEST_P(CudaEnqueued, ALatePeerIsNamedAndTheCallGoesOn)

@@ -22,7 +22,7 @@ public:
         DRIVER(cuGraphDestroy)(graph);
     }
 
-    void replay() const { ASSERT_CUDA(cuGraphLaunch, ready, own_stream()); }
+    void replay(CUstream stream = own_stream()) const { ASSERT_CUDA(cuGraphLaunch, ready, stream); }
 
 private:
     CUgraph     graph = nullptr;

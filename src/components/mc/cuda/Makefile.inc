@@ -36,6 +36,7 @@ gtest_sources += test/gtest/cuda/ahead_test.cc test/gtest/cuda/collective_test.c
 	test/gtest/cuda/message.h test/gtest/cuda/triggered_test.cc \
 	test/gtest/cuda/transfer_test.cc tools/common/buffer.c tools/common/gpu.c tools/common/tool.c
 gtest_sources += test/gtest/cuda/enqueued_test.cc test/gtest/cuda/graph.h \
+	test/gtest/cuda/enqueue.h test/gtest/cuda/proxied_test.cc \
 	test/gtest/cuda/protocol_test.cc \
 	src/components/tl/cuda/enqueued/describe.c test/gtest/cuda/emulate.c $(cuda_kernel_sources)
 EXTRA_test_gtest_gtest_DEPENDENCIES = test/gtest/cuda/libcuda.so.1

@@ -1,6 +1,5 @@
 /* The kernels of enqueued calls: the protocol on the GPU. One kernel serves every reduction. */
-#include "components/mc/cuda/protocol/transfers.h"
-#include "components/mc/cuda/protocol/worker.h"
+#include "components/mc/cuda/protocol/agent.h"
 #include "components/mc/cuda/sums.h"
 
 #include <type_traits>
@@ -181,10 +180,10 @@ struct Gpu {
 
 /* Two blocks fit a multiprocessor, so the kernels of two teams never keep each other out. */
 extern "C" __global__ void __launch_bounds__(GPU_THREADS, 2)
-    tutti_collective(const __grid_constant__ gpu_call_t call)
+    tutti_collective(const __grid_constant__ gpu_launch_t launch)
 {
     __shared__ protocol::Shared shared;
-    protocol::run_collective<Gpu>(call, shared);
+    protocol::run_launch<Gpu>(launch, shared);
 }
 
 extern "C" __global__ void __launch_bounds__(GPU_THREADS, 2)

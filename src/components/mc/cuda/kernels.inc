@@ -1,16 +1,19 @@
 cuda_protocol = \
+	src/components/mc/cuda/protocol/agent.h \
 	src/components/mc/cuda/protocol/block.h \
 	src/components/mc/cuda/protocol/channel.h \
 	src/components/mc/cuda/protocol/collective.h \
 	src/components/mc/cuda/protocol/mover.h \
 	src/components/mc/cuda/protocol/transfers.h \
+	src/components/mc/cuda/protocol/tree.h \
 	src/components/mc/cuda/protocol/worker.h
 
 if HAVE_CUDA
 cuda_kernel_sources = src/components/mc/cuda/kernels.c src/components/mc/cuda/kernels.h
 cuda_fatbin         = src/components/mc/cuda/kernels.fatbin
 cuda_enqueued_fatbin = src/components/mc/cuda/enqueued.fatbin
-cuda_arithmetic = src/components/mc/cuda/sums.h src/utils/elements.h src/utils/grouping.h \
+cuda_arithmetic = src/components/mc/cuda/sums.h src/components/mc/cuda/protocol/rows.h \
+	src/utils/elements.h src/utils/grouping.h \
 	src/utils/reductions.h
 
 # A cubin runs on every later chip of its generation, so this is the first of each, from 7.0 on.
@@ -28,7 +31,7 @@ $(cuda_fatbin): src/components/mc/cuda/kernels.cu src/components/mc/cuda/kernels
 	$(AM_V_GEN)$(cuda_nvcc) -o $@ $(srcdir)/src/components/mc/cuda/kernels.cu
 
 $(cuda_enqueued_fatbin): src/components/mc/cuda/enqueued.cu $(cuda_protocol) \
-		src/utils/gpu_calls.h $(cuda_arithmetic)
+		src/utils/gpu_agent.h src/utils/gpu_calls.h $(cuda_arithmetic)
 	@$(MKDIR_P) $(@D)
 	$(AM_V_GEN)$(cuda_nvcc) -o $@ $(srcdir)/src/components/mc/cuda/enqueued.cu
 
@@ -46,4 +49,4 @@ bench_cuda_kernels_SOURCES = bench/cuda_kernels.c $(cuda_emulate_sources)
 bench_cuda_kernels_LDADD   = -L$(cuda_stubs) -lcuda
 endif
 EXTRA_DIST += src/components/mc/cuda/enqueued.cu src/components/mc/cuda/kernels.cu \
-	$(cuda_protocol) src/components/mc/cuda/sums.h
+	$(cuda_protocol) $(cuda_arithmetic)

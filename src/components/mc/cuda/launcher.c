@@ -32,7 +32,7 @@ static ucc_status_t launcher_load(cuda_context_t *context)
     return status;
 }
 
-static ucc_status_t launcher_set_up(tutti_launcher_t *launcher, CUdeviceptr *region)
+static ucc_status_t launcher_set_up(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *region)
 {
     const int    device          = launcher->context->device;
     int          multiprocessors = 0;
@@ -42,8 +42,8 @@ static ucc_status_t launcher_set_up(tutti_launcher_t *launcher, CUdeviceptr *reg
                             CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)) != UCC_OK ||
         (status = CUDA_CALL(cuEventCreate, &launcher->captured, CU_EVENT_DISABLE_TIMING)) !=
             UCC_OK ||
-        (status = cuda_region_create(launcher, GPU_REGION_BYTES, region)) != UCC_OK ||
-        (status = CUDA_CALL(cuMemsetD32Async, *region, 0, GPU_REGION_BYTES / sizeof(uint32_t),
+        (status = cuda_region_create(launcher, bytes, region)) != UCC_OK ||
+        (status = CUDA_CALL(cuMemsetD32Async, *region, 0, bytes / sizeof(uint32_t),
                             launcher->queue->stream)) != UCC_OK)
         return status;
     launcher->place.process         = cuda_process();
@@ -76,11 +76,16 @@ static void launcher_synchronize(CUdeviceptr unused, bool alive)
         cuda_driver.cuCtxSynchronize();
 }
 
-/* No kernel may be left that uses the page or a region, and we cannot see a graph's. */
-static void launcher_close(tutti_launcher_t *launcher)
+/* We cannot see a graph's kernels. */
+static void launcher_drain(tutti_launcher_t *launcher)
 {
     if (launcher->capture || launcher_test(launcher) == UCC_INPROGRESS)
         cuda_context_release(launcher->context, launcher_synchronize, 0);
+}
+
+static void launcher_close(tutti_launcher_t *launcher)
+{
+    launcher_drain(launcher);
     if (launcher->queue)
         cuda_queue_close(launcher->queue);
     cuda_imports_free(launcher);
@@ -90,8 +95,8 @@ static void launcher_close(tutti_launcher_t *launcher)
     free(launcher);
 }
 
-static ucc_status_t launcher_open(void *stream, uint64_t *ended, tutti_launcher_t **opened,
-                                  tutti_launcher_attr_t *attr)
+static ucc_status_t launcher_open(void *stream, uint64_t *ended, size_t region_bytes,
+                                  tutti_launcher_t **opened, tutti_launcher_attr_t *attr)
 {
     CUcontext       owner;
     cuda_context_t *context;
@@ -109,7 +114,7 @@ static ucc_status_t launcher_open(void *stream, uint64_t *ended, tutti_launcher_
     const CUstreamCaptureMode mode = cuda_context_enter(context);
     if ((status = cuda_queue_open(&home, ended, &launcher->queue, &launcher->place.device)) ==
             UCC_OK &&
-        (status = launcher_set_up(launcher, &region)) == UCC_OK)
+        (status = launcher_set_up(launcher, region_bytes, &region)) == UCC_OK)
         status = cuda_launcher_share(launcher, cuda_pointer(region), &attr->region);
     cuda_context_leave(mode);
     if (status != UCC_OK) {
@@ -121,6 +126,18 @@ static ucc_status_t launcher_open(void *stream, uint64_t *ended, tutti_launcher_
     attr->stream = launcher->queue->stream;
     *opened      = launcher;
     return UCC_OK;
+}
+
+static ucc_status_t launcher_alloc(tutti_launcher_t *launcher, size_t bytes, bool pinned,
+                                   void **address)
+{
+    CUdeviceptr               start  = 0;
+    const CUstreamCaptureMode mode   = cuda_context_enter(launcher->context);
+    const ucc_status_t        status = pinned ? cuda_pinned_create(launcher, bytes, &start)
+                                              : cuda_region_create(launcher, bytes, &start);
+    cuda_context_leave(mode);
+    *address = cuda_pointer(start);
+    return status;
 }
 
 static bool launcher_reaches(const tutti_launcher_t *launcher, const tutti_mem_attr_t *attr)
@@ -220,7 +237,9 @@ static ucc_status_t launcher_copy(void *stream, void *dst, const void *src, size
 
 const tutti_launcher_ops_t cuda_launcher_ops = {
     .open     = launcher_open,
+    .drain    = launcher_drain,
     .close    = launcher_close,
+    .alloc    = launcher_alloc,
     .reaches  = launcher_reaches,
     .share    = cuda_launcher_share,
     .map      = cuda_launcher_map,

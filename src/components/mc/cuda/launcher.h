@@ -34,6 +34,7 @@ ucc_status_t cuda_launcher_map(tutti_launcher_t *launcher, const tutti_gpu_place
 void         cuda_launcher_unmap(tutti_launcher_t *launcher, uint64_t address);
 void         cuda_imports_free(tutti_launcher_t *launcher);
 
+ucc_status_t cuda_pinned_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address);
 ucc_status_t cuda_launcher_stage(tutti_launcher_t *launcher, void *stream, uint64_t *address,
                                  size_t bytes, bool on_host, bool is_output);
 ucc_status_t cuda_launcher_unstage(tutti_launcher_t *launcher, void *stream);

@@ -33,25 +33,40 @@ static void staging_end(void *state)
     staging->spare = !staging->in_graph;
 }
 
-static cuda_staging_t *staging_take(tutti_launcher_t *launcher, size_t bytes)
+static cuda_staging_t *staging_create(tutti_launcher_t *launcher, size_t room)
 {
-    cuda_staging_t *staging;
-    SLIST_FOREACH (staging, &launcher->stagings, entry)
-        if (staging->spare && staging->room >= bytes)
-            return staging;
-    if (!(staging = calloc(1, sizeof(*staging)))) {
+    cuda_staging_t *staging = calloc(1, sizeof(*staging));
+    if (!staging) {
         tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a staging buffer's record");
         return NULL;
     }
-    for (staging->room = STAGING_LEAST_BYTES; staging->room < bytes;)
-        staging->room *= 2;
-    if (CUDA_CALL(cuMemHostAlloc, &staging->pinned, staging->room, CU_MEMHOSTALLOC_DEVICEMAP) !=
-        UCC_OK) {
+    staging->room = room;
+    if (CUDA_CALL(cuMemHostAlloc, &staging->pinned, room, CU_MEMHOSTALLOC_DEVICEMAP) != UCC_OK) {
         free(staging);
         return NULL;
     }
     SLIST_INSERT_HEAD(&launcher->stagings, staging, entry);
     return staging;
+}
+
+/* It never becomes spare. */
+ucc_status_t cuda_pinned_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address)
+{
+    const cuda_staging_t *staging = staging_create(launcher, bytes);
+    *address                      = staging ? (uintptr_t)staging->pinned : 0;
+    return staging ? UCC_OK : UCC_ERR_NO_MEMORY;
+}
+
+static cuda_staging_t *staging_take(tutti_launcher_t *launcher, size_t bytes)
+{
+    cuda_staging_t *staging;
+    size_t          room = STAGING_LEAST_BYTES;
+    SLIST_FOREACH (staging, &launcher->stagings, entry)
+        if (staging->spare && staging->room >= bytes)
+            return staging;
+    while (room < bytes)
+        room *= 2;
+    return staging_create(launcher, room);
 }
 
 /* An output is filled too, since the call may leave some of it as it is. */

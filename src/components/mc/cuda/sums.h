@@ -1,21 +1,8 @@
-/* The arithmetic of every GPU kernel, on chunks of 16 bytes: a type for each row of
- * utils/reductions.h, such as SUM_f32, and its accumulators. */
+/* The arithmetic of every GPU kernel, on chunks of 16 bytes. */
 #ifndef TUTTI_MC_CUDA_SUMS_H
 #define TUTTI_MC_CUDA_SUMS_H
 
-#include "utils/elements.h"
-#include "utils/reductions.h"
-
-#define SUMS_ROW(OP, element, combine, finish, datatypes)                                      \
-    struct OP##_##element {                                                                    \
-        using Value                     = element##_t;                                         \
-        static constexpr unsigned BYTES = element##_BYTES;                                     \
-        static ELEMENT_FN Value   load(const char *at) { return load_##element(at); }          \
-        static ELEMENT_FN void    store(char *at, Value x) { store_##element(at, x); }         \
-        static ELEMENT_FN Value   fold(Value a, Value b) { return combine(a, b); }             \
-        static ELEMENT_FN Value   divide(Value x, uint32_t ranks) { return finish(x, ranks); } \
-    };
-TUTTI_GPU_REDUCTIONS(SUMS_ROW)
+#include "components/mc/cuda/protocol/rows.h"
 
 /* One accumulator for each element of a chunk. */
 template <class Row> struct Sums {

@@ -13,9 +13,9 @@
 #include "components/tl/cuda/ahead.h"
 
 #include "components/tl/cuda/direct.h"
+#include "utils/threads.h"
 
 #include <math.h>
-#include <signal.h>
 #include <unistd.h>
 
 #define AHEAD_WATCH_SECONDS 0.1
@@ -91,9 +91,7 @@ static void *ahead_watch(void *state)
 {
     cuda_team_t *team = state;
     for (uint64_t seen = 0;; seen = ahead_stage(team, team->rank)) {
-        const double          time  = tutti_now() + AHEAD_WATCH_SECONDS;
-        const struct timespec until = {(time_t)time, (long)((time - floor(time)) * 1e9)};
-        if (sem_clockwait(&team->ahead.closing, CLOCK_MONOTONIC, &until) == 0)
+        if (tutti_thread_nap(&team->ahead.closing, tutti_now() + AHEAD_WATCH_SECONDS))
             return NULL;
         if (ahead_busy(team) && ahead_stage(team, team->rank) == seen &&
             (ahead_broken(team) || ahead_waits_for_dead_peer(team)))
@@ -103,17 +101,10 @@ static void *ahead_watch(void *state)
 
 static bool ahead_start_watchdog(cuda_team_t *team)
 {
-    sigset_t all, callers;
     for (uint32_t rank = 0; rank < team->size; rank++)
         team->ahead.peers[rank] = tutti_team_peer(team->params, rank);
     sem_init(&team->ahead.closing, 0, 0);
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
-    const int error = pthread_create(&team->ahead.watchdog, NULL, ahead_watch, team);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
-    if (!error)
-        pthread_setname_np(team->ahead.watchdog, "tutti-cuda");
-    return !error;
+    return !tutti_thread_start(&team->ahead.watchdog, "tutti-cuda", ahead_watch, team);
 }
 
 /* ---- A team queue's life ---- */

@@ -16,9 +16,12 @@ static ucc_status_t table_context_create(const tutti_tl_params_t *params, void *
     cuda_context_t *context = malloc(sizeof(*context));
     if (!context)
         return tutti_fail(UCC_ERR_NO_MEMORY, "out of memory for a tl/cuda context");
-    *context = (cuda_context_t){
-        .mc = mc, .gpu = mc->gpu, .settings = params->settings, .done = params->shared};
-    *state = context;
+    *context = (cuda_context_t){.core     = params->context,
+                                .mc       = mc,
+                                .gpu      = mc->gpu,
+                                .settings = params->settings,
+                                .done     = params->shared};
+    *state   = context;
     return UCC_OK;
 }
 
@@ -160,4 +163,8 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .stream_fault         = cuda_stream_fault,
     .stream_abort         = cuda_stream_abort,
     .premultiplies        = true,
+    .stream_open          = cuda_stream_open,
+    .stream_advise        = cuda_stream_advise,
+    .stream_reach         = cuda_stream_reach,
+    .stream_describe      = cuda_stream_describe,
 };

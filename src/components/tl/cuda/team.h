@@ -111,6 +111,7 @@ typedef struct cuda_settings {
 typedef struct cuda_team cuda_team_t;
 
 typedef struct cuda_context {
+    ucc_context_h          core;
     const tutti_mc_t      *mc;
     const tutti_gpu_ops_t *gpu;
     const cuda_settings_t *settings;

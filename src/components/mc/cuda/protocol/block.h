@@ -6,7 +6,7 @@
 #ifndef TUTTI_MC_CUDA_PROTOCOL_BLOCK_H
 #define TUTTI_MC_CUDA_PROTOCOL_BLOCK_H
 
-#include "utils/gpu_calls.h"
+#include "utils/gpu_agent.h"
 
 #ifdef __CUDACC__
 #define PROTOCOL_FN      __device__ __forceinline__
@@ -38,9 +38,7 @@ struct alignas(CHUNK) Chunk {
     uint64_t low, high;
 };
 
-struct Copy {
-    uint64_t to, from, bytes;
-};
+using Copy = gpu_copy_t;
 
 /* As a tutti_job_t. A target may be exactly one of the sources. */
 struct Job {
@@ -66,13 +64,16 @@ struct Fifo {
 
 /* What a block's threads share. */
 struct Shared {
-    Chunk      stage[GPU_MAX_RANKS][GPU_STAGE_BYTES / CHUNK], spare;
-    uint64_t   headers[GPU_MAX_RANKS][GPU_HEADER_WORDS];
-    uint64_t   state;
-    Copy       copies[GPU_FIFOS];
-    Fifo       fifos[GPU_FIFOS];
-    Job        job, staged;
-    gpu_call_t calls[GPU_MAX_RANKS]; /* A worker's. */
+    Chunk    stage[GPU_MAX_RANKS][GPU_STAGE_BYTES / CHUNK], spare;
+    uint64_t headers[GPU_MAX_RANKS][GPU_HEADER_WORDS];
+    uint64_t state;
+    Copy     copies[GPU_FIFOS];
+    Fifo     fifos[GPU_FIFOS];
+    Job      job, staged;
+    union {
+        gpu_call_t       calls[GPU_MAX_RANKS]; /* A worker's. */
+        gpu_local_call_t local;                /* An agent's. */
+    };
 };
 
 PROTOCOL_FN uint64_t least(uint64_t a, uint64_t b)

@@ -52,7 +52,7 @@ bool cuda_groups_are_idle(const cuda_context_t *context)
     LIST_FOREACH (group, &context->groups, entry)
         if (!group->faulted && group->ops->test(group->launcher) == UCC_INPROGRESS)
             return false;
-    return true;
+    return !tutti_proxy_is_busy(context->core);
 }
 
 /* Closing the launcher waits for the kernels of every team, so the monitor goes last. */
@@ -83,8 +83,8 @@ static bool connect_open(cuda_group_t *group, void *stream)
 {
     const tutti_launcher_attr_t *attr = &group->own->attr;
     tutti_launcher_t            *launcher;
-    if (group->ops->open(stream, &group->page->ranks[group->rank].ended, &launcher,
-                         &group->own->attr) != UCC_OK)
+    if (group->ops->open(stream, &group->page->ranks[group->rank].ended, GPU_REGION_BYTES,
+                         &launcher, &group->own->attr) != UCC_OK)
         return false;
     if (!(group->registry = calloc(1, sizeof(*group->registry))) || !cuda_monitor_start(group)) {
         group->ops->close(launcher);
@@ -129,7 +129,7 @@ void cuda_group_map_peers(cuda_group_t *group)
 /* Every rank comes to the same, from what all have published. */
 static void connect_survey(cuda_group_t *group)
 {
-    group->channels = UINT_MAX;
+    group->channels = group->proxied ? CUDA_PROXIED_CHANNELS : UINT_MAX;
     group->one_gpu  = true;
     for (uint32_t a = 0; a < group->size; a++) {
         const tutti_gpu_place_t *place  = cuda_place(group, a);

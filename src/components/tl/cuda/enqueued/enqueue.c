@@ -3,6 +3,7 @@
 #include "components/tl/cuda/enqueued/describe.h"
 #include "components/tl/cuda/enqueued/group.h"
 
+#include <math.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -59,6 +60,23 @@ static enqueue_side_t enqueue_find(cuda_group_t *group, const tutti_buffer_t *bu
     }
     side.awaited = entry && entry->wanted & ~entry->answered & ranks &&
                    tutti_now() < entry->wanted_at + ENQUEUE_CAPTURE_PATIENCE;
+    return side;
+}
+
+/* The same from what the caller has found out before, if it has. */
+static enqueue_side_t enqueue_find_for(cuda_group_t *group, const tutti_stream_call_t *what,
+                                       const tutti_buffer_t *buffer, unsigned ranks)
+{
+    if (!what->reaches)
+        return enqueue_find(group, buffer, ranks);
+    const tutti_span_t extent = enqueue_extent(buffer);
+    const char        *start  = buffer->base + extent.offset;
+    enqueue_side_t     side   = {.mapped = extent.bytes == 0};
+    for (const tutti_stream_reach_t *reach = what->reaches;
+         reach < what->reaches + what->n_reaches && !side.mapped; reach++) {
+        side.mapped = reach->mapped && reach->start <= start && start + extent.bytes <= reach->end;
+        memcpy(side.shifts, reach->shifts, sizeof(side.shifts));
+    }
     return side;
 }
 
@@ -120,25 +138,38 @@ static ucc_status_t enqueue_launch(const cuda_group_t *group, void *stream, unsi
                             : status;
 }
 
+/* Fills in all but what staging changes. Returns the blocks that it needs. */
+static unsigned enqueue_describe_fully(cuda_group_t *group, const tutti_stream_call_t *what,
+                                       gpu_call_t *described, enqueue_side_t *src,
+                                       enqueue_side_t *dst)
+{
+    const tutti_call_t *call   = what->call;
+    const unsigned      blocks = enqueue_describe(group, call, described);
+    const unsigned      ranks  = enqueue_can_go_direct(call, described) ? cuda_everyone(group) : 0;
+    *src                       = enqueue_find_for(group, what, &call->src, ranks);
+    *dst                       = enqueue_find_for(group, what, &call->dst, ranks);
+
+    memcpy(described->signature, what->signature, sizeof(described->signature));
+    described->timeout = enqueue_nanoseconds(what->timeout);
+    described->mapped  = ranks && src->mapped && dst->mapped;
+    for (uint32_t p = 0; p < group->size; p++) {
+        described->peer_src[p] = described->send[p].address + src->shifts[p];
+        described->peer_dst[p] = described->recv[p].address + dst->shifts[p];
+    }
+    return blocks;
+}
+
 static ucc_status_t enqueue_collective(cuda_group_t *group, const tutti_stream_call_t *what,
                                        void *stream)
 {
-    const tutti_call_t  *call = what->call;
-    gpu_call_t           described;
-    const unsigned       blocks = enqueue_describe(group, call, &described);
-    const unsigned       ranks = enqueue_can_go_direct(call, &described) ? cuda_everyone(group) : 0;
-    const enqueue_side_t src   = enqueue_find(group, &call->src, ranks);
-    const enqueue_side_t dst   = enqueue_find(group, &call->dst, ranks);
-    ucc_status_t         status = UCC_OK;
+    gpu_call_t     described;
+    enqueue_side_t src, dst;
+    const unsigned blocks = enqueue_describe_fully(group, what, &described, &src, &dst);
+    ucc_status_t   status = UCC_OK;
 
-    memcpy(described.signature, what->signature, sizeof(described.signature));
-    described.timeout = enqueue_nanoseconds(what->timeout);
-    described.mapped  = ranks && src.mapped && dst.mapped;
     if ((described.team.wary = what->start))
         status = group->ops->mark(group->launcher, stream, what->start);
     for (uint32_t p = 0; p < group->size && status == UCC_OK; p++) {
-        described.peer_src[p] = described.send[p].address + src.shifts[p];
-        described.peer_dst[p] = described.recv[p].address + dst.shifts[p];
         if ((status = enqueue_stage(group, stream, &src, &described.send[p], false)) == UCC_OK)
             status = enqueue_stage(group, stream, &dst, &described.recv[p], true);
     }
@@ -166,8 +197,10 @@ static gpu_transfer_t enqueue_describe_transfer(cuda_group_t              *group
                                                 enqueue_side_t *side, bool *large)
 {
     const tutti_buffer_t *buffer = enqueue_sends(what) ? &what->call->src : &what->call->dst;
-    const unsigned        multiprocessors = MIN(cuda_place(group, group->rank)->multiprocessors,
-                                                cuda_place(group, what->peer)->multiprocessors);
+    const unsigned        multiprocessors = group->proxied
+                                                ? group->channels * group->size
+                                                : MIN(cuda_place(group, group->rank)->multiprocessors,
+                                                      cuda_place(group, what->peer)->multiprocessors);
     const size_t          bytes           = buffer->block_bytes;
     const unsigned        channels = cuda_transfer_channels(&group->gpu, multiprocessors, bytes);
     gpu_transfer_t        transfer = {.range  = {(uintptr_t)buffer->base, bytes},
@@ -200,45 +233,65 @@ static ucc_status_t enqueue_pair_own(const cuda_group_t *group, gpu_transfers_t 
                                      "sizes and tags, in the same order and the same group");
 }
 
-/* Launches each FIFO's transfers from number `first` on, as far as they fit. */
-static ucc_status_t enqueue_transfers(cuda_group_t *group, const tutti_stream_call_t *calls,
-                                      size_t count, size_t first, void *stream, bool *more)
+/* What one launch takes of some sends and receives: each FIFO's from one number on. */
+typedef struct enqueue_batch {
+    gpu_transfers_t all;
+    unsigned        blocks;
+    bool            staged, more;
+} enqueue_batch_t;
+
+static ucc_status_t enqueue_gather(cuda_group_t *group, const tutti_stream_call_t *calls,
+                                   size_t count, size_t number, void *stream,
+                                   enqueue_batch_t *batch)
 {
-    gpu_transfers_t all             = {.team = group->gpu};
-    size_t          seen[GPU_FIFOS] = {0};
-    unsigned        blocks          = 0;
-    bool            staged          = false;
-    ucc_status_t    status          = UCC_OK;
-    all.team.one_gpu                = true;
-    *more                           = false;
+    gpu_transfers_t *all             = &batch->all;
+    size_t           seen[GPU_FIFOS] = {0};
+    ucc_status_t     status          = UCC_OK;
+    *batch                           = (enqueue_batch_t){.all.team = group->gpu};
+    all->team.kind                   = GPU_TRANSFERS;
+    all->team.one_gpu                = true;
     for (const tutti_stream_call_t *what = calls; what < calls + count && status == UCC_OK;
          what++) {
         const unsigned fifo = what->peer + (enqueue_sends(what) ? 0 : GPU_MAX_RANKS);
-        if (!what->is_transfer || seen[fifo]++ < first)
+        if (!what->is_transfer || seen[fifo]++ < number * GPU_FIFO_DEPTH)
             continue;
-        if (all.counts[fifo] == GPU_FIFO_DEPTH) {
-            *more = true;
+        if (all->counts[fifo] == GPU_FIFO_DEPTH) {
+            batch->more = true;
             continue;
         }
         enqueue_side_t  side;
         bool            large;
-        gpu_transfer_t *transfer = &all.fifos[fifo][all.counts[fifo]++];
+        gpu_transfer_t *transfer = &all->fifos[fifo][all->counts[fifo]++];
         *transfer                = enqueue_describe_transfer(group, what, &side, &large);
         status = enqueue_stage(group, stream, &side, &transfer->range, !enqueue_sends(what));
-        staged |= side.foreign;
-        blocks =
-            MAX(blocks, transfer->grains ? (unsigned)howmany(transfer->range.bytes,
-                                                             (size_t)transfer->grains * GPU_GRAIN)
-                                         : 1);
-        all.large |= large;
-        all.timeout = MAX(all.timeout, enqueue_nanoseconds(what->timeout));
-        all.team.one_gpu &=
+        batch->staged |= side.foreign;
+        batch->blocks =
+            MAX(batch->blocks,
+                transfer->grains
+                    ? (unsigned)howmany(transfer->range.bytes, (size_t)transfer->grains * GPU_GRAIN)
+                    : 1);
+        all->large |= large;
+        all->timeout = MAX(all->timeout, enqueue_nanoseconds(what->timeout));
+        all->team.one_gpu &=
             cuda_place(group, what->peer)->device == cuda_place(group, group->rank)->device;
     }
-    if (status == UCC_OK && blocks && (status = enqueue_pair_own(group, &all)) == UCC_OK)
-        status =
-            group->ops->launch(group->launcher, stream, NULL, TUTTI_KERNEL_TRANSFERS, blocks, &all);
-    return status == UCC_OK && staged ? group->ops->unstage(group->launcher, stream) : status;
+    return status == UCC_OK ? enqueue_pair_own(group, all) : status;
+}
+
+static ucc_status_t enqueue_transfers(cuda_group_t *group, const tutti_stream_call_t *calls,
+                                      size_t count, void *stream)
+{
+    enqueue_batch_t batch;
+    ucc_status_t    status;
+    size_t          number = 0;
+    do {
+        if ((status = enqueue_gather(group, calls, count, number++, stream, &batch)) == UCC_OK)
+            status = group->ops->launch(group->launcher, stream, NULL, TUTTI_KERNEL_TRANSFERS,
+                                        batch.blocks, &batch.all);
+        if (status == UCC_OK && batch.staged)
+            status = group->ops->unstage(group->launcher, stream);
+    } while (status == UCC_OK && batch.more);
+    return status;
 }
 
 /* ---- The entries ---- */
@@ -333,20 +386,20 @@ ucc_status_t cuda_stream_prepare(void *team, const tutti_stream_call_t *what, vo
 ucc_status_t cuda_stream_enqueue(void *team, const tutti_stream_call_t *calls, size_t count,
                                  void *stream, bool *captures)
 {
-    cuda_group_t *group = ((cuda_team_t *)team)->group;
-    stream              = enqueue_stream(group, calls, stream);
-    ucc_status_t status = group->ops->captures(group->launcher, stream, captures);
-    bool         more   = false;
+    cuda_group_t *group    = ((cuda_team_t *)team)->group;
+    stream                 = enqueue_stream(group, calls, stream);
+    ucc_status_t status    = group->ops->captures(group->launcher, stream, captures);
+    bool         transfers = false;
     for (size_t i = 0; i < count && status == UCC_OK; i++) {
-        more |= calls[i].is_transfer;
+        transfers |= calls[i].is_transfer;
         if (calls[i].is_transfer)
             continue;
         if (!*captures)
             cuda_ledger_enter(group, calls[i].call->seq);
         status = enqueue_collective(group, &calls[i], stream);
     }
-    for (size_t first = 0; more && status == UCC_OK; first += GPU_FIFO_DEPTH)
-        status = enqueue_transfers(group, calls, count, first, stream, &more);
+    if (transfers && status == UCC_OK)
+        status = enqueue_transfers(group, calls, count, stream);
     cuda_registry_progress(group, false);
     return status;
 }
@@ -382,4 +435,61 @@ void cuda_stream_abort(void *team, const char *reason)
     if (group)
         cuda_group_stop(group, (tutti_stream_fault_t){TUTTI_STREAM_ABORTED, .peer = group->rank},
                         reason);
+}
+
+/* ---- The entries for a machine of a larger team ---- */
+
+/* That team's watchdog warns of late ranks. */
+ucc_status_t cuda_stream_open(void *team, void *stream, double timeout, unsigned *blocks)
+{
+    cuda_group_t *group = ((cuda_team_t *)team)->group;
+    const char   *reason;
+    if (!group || cuda_stream_fault(team, true, &reason))
+        return tutti_unusable("a machine has more than %u ranks, or one that is gone",
+                              GPU_MAX_RANKS);
+    group->proxied            = true;
+    group->late_after         = INFINITY;
+    const ucc_status_t status = cuda_group_connect(group, cuda_everyone(group), stream, timeout);
+    *blocks                   = group->channels;
+    return status;
+}
+
+tutti_advice_t cuda_stream_advise(void *context, void *team)
+{
+    const cuda_enqueue_t setting = ((const cuda_context_t *)context)->settings->enqueue;
+    const cuda_group_t  *group   = team ? ((cuda_team_t *)team)->group : NULL;
+    const bool           hinder  = group && (group->takes_turns || group->shares_context);
+    return setting == CUDA_ENQUEUE_ALWAYS || (setting == CUDA_ENQUEUE_AUTO && !hinder)
+               ? TUTTI_ADVICE_ENQUEUE
+               : TUTTI_ADVICE_POST;
+}
+
+void cuda_stream_reach(void *team, const tutti_buffer_t *buffer, tutti_stream_reach_t *reach)
+{
+    cuda_group_t        *group  = ((cuda_team_t *)team)->group;
+    const tutti_span_t   extent = enqueue_extent(buffer);
+    const enqueue_side_t side   = enqueue_find(group, buffer, cuda_everyone(group));
+    *reach                      = (tutti_stream_reach_t){.start   = buffer->base + extent.offset,
+                                                         .end     = buffer->base + extent.offset + extent.bytes,
+                                                         .mapped  = side.mapped,
+                                                         .awaited = side.awaited};
+    memcpy(reach->shifts, side.shifts, sizeof(side.shifts));
+    cuda_registry_progress(group, false);
+}
+
+/* The larger team has staged whatever its kernel does not reach. */
+ucc_status_t cuda_stream_describe(void *team, const tutti_stream_call_t *calls, size_t count,
+                                  size_t number, void *parameter)
+{
+    cuda_group_t   *group = ((cuda_team_t *)team)->group;
+    enqueue_side_t  src, dst;
+    enqueue_batch_t batch;
+    if (!calls->is_transfer) {
+        enqueue_describe_fully(group, calls, parameter, &src, &dst);
+        return UCC_OK;
+    }
+    const ucc_status_t status     = enqueue_gather(group, calls, count, number, NULL, &batch);
+    *(gpu_transfers_t *)parameter = batch.all;
+    cuda_registry_progress(group, false);
+    return status == UCC_OK && batch.more ? UCC_INPROGRESS : status;
 }

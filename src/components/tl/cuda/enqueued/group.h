@@ -14,7 +14,9 @@
 
 #define CUDA_REGISTRATIONS 256 /* Of one rank's allocations. */
 #define CUDA_REASON_BYTES  240
-#define CUDA_LEDGER_CALLS  512 /* A rank enqueues no further ahead of the hosts of its peers. */
+/* With the other blocks of a proxied call's kernel, these stay below 32. */
+#define CUDA_PROXIED_CHANNELS 16U
+#define CUDA_LEDGER_CALLS     512 /* A rank enqueues no further ahead of the hosts of its peers. */
 
 /* ---- Shared, with one writer and the same order of accesses as a cuda_rank_block_t ---- */
 
@@ -86,6 +88,7 @@ typedef struct cuda_group {
     unsigned         channels;      /* Of a collective, once all are connected. */
     uint64_t         free_until;    /* Calls up to this one may be enqueued. */
     bool             one_gpu, takes_turns, shares_context;
+    bool             proxied; /* The kernel of a larger team runs its calls. */
 
     /* The monitor's. */
     const tutti_peer_t *peers[GPU_MAX_RANKS];
@@ -170,6 +173,12 @@ ucc_status_t cuda_stream_enqueue(void *team, const tutti_stream_call_t *calls, s
                                  void *stream, bool *captures);
 bool         cuda_stream_busy(void *team);
 void         cuda_stream_abort(void *team, const char *reason);
+
+ucc_status_t   cuda_stream_open(void *team, void *stream, double timeout, unsigned *blocks);
+tutti_advice_t cuda_stream_advise(void *context, void *team);
+void cuda_stream_reach(void *team, const tutti_buffer_t *buffer, tutti_stream_reach_t *reach);
+ucc_status_t cuda_stream_describe(void *team, const tutti_stream_call_t *calls, size_t count,
+                                  size_t number, void *parameter);
 
 const tutti_stream_fault_t *cuda_stream_fault(void *team, bool foreseen, const char **reason);
 

@@ -3,9 +3,9 @@
  * A replayed graph involves no host, and the caller may be stuck in the driver. So each team has a
  * thread for this, which calls no driver and touches only the page that the kernels poll. */
 #include "components/tl/cuda/enqueued/group.h"
+#include "utils/threads.h"
 
 #include <math.h>
-#include <signal.h>
 #include <stdio.h>
 
 #define MONITOR_SECONDS 0.1
@@ -131,28 +131,19 @@ void cuda_monitor_warn(cuda_group_t *group)
 static void *monitor_run(void *state)
 {
     cuda_group_t *group = state;
-    for (monitor_view_t view = {0};; monitor_look(group, &view)) {
-        const double          time  = tutti_now() + MONITOR_SECONDS;
-        const struct timespec until = {(time_t)time, (long)((time - floor(time)) * 1e9)};
-        if (sem_clockwait(&group->closing, CLOCK_MONOTONIC, &until) == 0)
-            return NULL;
-    }
+    for (monitor_view_t view = {0};
+         !tutti_thread_nap(&group->closing, tutti_now() + MONITOR_SECONDS);)
+        monitor_look(group, &view);
+    return NULL;
 }
 
 bool cuda_monitor_start(cuda_group_t *group)
 {
-    sigset_t all, callers;
     for (uint32_t rank = 0; rank < group->size; rank++)
         group->peers[rank] = tutti_team_peer(group->params, rank);
     group->stop_at = INFINITY;
     sem_init(&group->closing, 0, 0);
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
-    const int error = pthread_create(&group->monitor, NULL, monitor_run, group);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
-    if (!error)
-        pthread_setname_np(group->monitor, "tutti-gpu-calls");
-    return !error;
+    return !tutti_thread_start(&group->monitor, "tutti-gpu-calls", monitor_run, group);
 }
 
 void cuda_monitor_stop(cuda_group_t *group)

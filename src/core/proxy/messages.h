@@ -1,0 +1,33 @@
+/* The sends and receives of one launch that go through the twin. */
+#ifndef TUTTI_CORE_PROXY_MESSAGES_H
+#define TUTTI_CORE_PROXY_MESSAGES_H
+
+#include "algorithms/offload.h"
+
+typedef struct proxy_message {
+    char    *address;
+    size_t   bytes;
+    uint32_t peer, tag;
+    bool     sends;
+    size_t   number; /* In the caller's order. */
+} proxy_message_t;
+
+typedef struct proxy_messages {
+    proxy_message_t   *all;
+    struct proxy_fifo *fifos;
+    size_t             count, n_fifos;
+    size_t             pinned_bytes; /* That they need. */
+} proxy_messages_t;
+
+/* Once the caller has allocated and filled `all`. Returns false if memory runs out. */
+bool proxy_messages_arrange(proxy_messages_t *messages);
+void proxy_messages_free(proxy_messages_t *messages);
+
+/* The rest is called under the lock of the twin's context. After an error, abandon must follow. */
+
+void         proxy_messages_begin(proxy_messages_t *messages, char *pinned);
+ucc_status_t proxy_messages_test(proxy_messages_t *messages, ucc_team_h twin,
+                                 tutti_offload_t *offload, bool *moved);
+void         proxy_messages_abandon(proxy_messages_t *messages);
+
+#endif
