@@ -197,7 +197,7 @@ assert version, "configure.ac gives no version"
 entry_points = {
     "console_scripts": [f"{name}=tutti_torch._tools:run" for name in [*PROGRAMS, "ucc_trace"]],
     "torch.backends": ["tutti=tutti_torch:start"],
-    "torch.distributed.backends": ["tutti=tutti_torch:register"],
+    "torch.distributed.backends": ["tutti=tutti_torch:register", "tutti_cuda=tutti_torch:register"],
 }
 
 setup(

@@ -191,8 +191,8 @@ def main() -> int:
         signal.signal(sign, lambda number, _: sys.exit(128 + number))
 
     layouts = options.ranks or [*map(Stage.parse, mode.ranks)]
-    if options.mode.startswith("torch") and (options.prefix or any(s.on_rig for s in layouts)):
-        sys.exit(f"bench/compare: '{options.mode}' takes no --prefix, and only one machine")
+    if options.mode.startswith("torch") and options.prefix:
+        sys.exit(f"bench/compare: '{options.mode}' takes no --prefix")
     for layout, (entrants, tables) in product(layouts, heats(mode, all_series, places)):
         stage = replace(layout, link_mbit=(options.mbit or mode.link_mbit) if layout.on_rig else 0)
         race = Race(entrants, stage, places, rules, gpu)

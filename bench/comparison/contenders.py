@@ -11,6 +11,7 @@ from pathlib import Path
 from .cells import Stage
 
 RIG = Path(__file__).resolve().parents[2] / "scripts/rig"
+WITH_MPS = RIG.with_name("with-mps")
 TORCH_TIMER = Path(__file__).with_name("torch_timer.py")
 
 
@@ -59,6 +60,7 @@ TUTTI_STREAMS = Contender("streams", "us", env={"NCCL_SOCKET_IFNAME": "lo"})
 NCCL_STREAMS = replace(TUTTI_STREAMS, role="peer").with_env(
     NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="{blocks}"
 )
+NCCL_SOCKETS = NCCL_STREAMS.with_env(NCCL_SOCKET_IFNAME="eth0")
 THREADS = {"RANKS_ARE": "threads", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
 CONTENDERS = {
@@ -95,6 +97,7 @@ CONTENDERS = {
     "ucc-ucp": UCC.with_env(UCC_TLS="ucp"),
     "ucc-hier": UCC.with_env(UCC_CLS="basic,hier"),
     "torch-tutti": Contender("torch", "us", env={"BACKEND": "tutti"}),
+    "torch-tutti-cuda": Contender("torch", "us", env={"BACKEND": "tutti_cuda"}),
     "gloo": GLOO,
     # On few cores, Gloo's small calls take milliseconds unless its threads run as SCHED_BATCH.
     "gloo-batch": GLOO.with_env(BATCH="y"),
@@ -103,6 +106,10 @@ CONTENDERS = {
     "tutti-posted": replace(TUTTI_STREAMS, role="aside").with_env(UCC_TL_CUDA_ENQUEUE="captured"),
     "nvidia": NCCL_STREAMS,
     "nvidia-wide": NCCL_STREAMS.with_env(NCCL_MIN_CTAS="{blocks}"),
+    "bare": replace(TUTTI_STREAMS, role="floor"),
+    "tutti-sockets": TUTTI_STREAMS.with_env(NCCL_SOCKET_IFNAME="eth0", UCX_TLS="tcp"),
+    "nvidia-sockets": NCCL_SOCKETS,
+    "nvidia-helped": NCCL_SOCKETS.with_env(NCCL_SOCKET_NTHREADS="4", NCCL_NSOCKS_PERTHREAD="2"),
     "tutti-threads": TUTTI_STREAMS.with_env(**THREADS, UCC_TL_CUDA_ENQUEUE="always"),
     "nvidia-threads": NCCL_STREAMS.with_env(**THREADS),
     # TL UCP stays for set-up only, so a call that NCCL refuses is refused.
@@ -150,24 +157,37 @@ def environment(contender: Contender, stage: Stage, places: Places, gpu: bool) -
     return env | contender.env
 
 
+def rig(contender: Contender, stage: Stage) -> list[str]:
+    """What goes before a command that is to run on the stage's machines."""
+    shaping = ["--mbit", str(stage.link_mbit)] if stage.link_mbit else []
+    return [str(RIG), *shaping, "--loss", str(contender.loss), stage.layout] if stage.on_rig else []
+
+
 def command(contender: Contender, stage: Stage, places: Places, gpu: bool, board: str) -> list[str]:
     """The command line. `board` is an empty file, in which launched ranks meet."""
     ranks = "1" if contender.style == "copy" else str(stage.ranks)
     blocks = min(64, 128 // stage.ranks)  # Those of all NCCL's ranks must fit one H100 at once.
     own = {name: value.replace("{blocks}", str(blocks)) for name, value in contender.env.items()}
+    machines = [f"m{m}" for m, count in enumerate(stage.machines) for _ in range(count)]
+    machines *= stage.on_rig
     if contender.timer == "torch":  # One thread computes on each rank, as under torchrun.
         variables = {"PYTHONPATH": places.tutti / "torch", "OMP_NUM_THREADS": 1} | own
         if own["BACKEND"] == "nccl":
             variables["LD_PRELOAD"] = places.nccl / "lib/libnccl.so.2"
-        program = [places.python, TORCH_TIMER, board, ranks, "cuda" if gpu else "cpu"]
-        return ["env", *(f"{n}={value}" for n, value in variables.items()), *map(str, program)]
+        if stage.on_rig:
+            variables["GLOO_SOCKET_IFNAME"] = "eth0"
+        program = [places.python, TORCH_TIMER, board, ranks, "cuda" if gpu else "cpu", *machines]
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        return [*rig(contender, stage), "env", *settings, *map(str, program)]
 
     if contender.timer == "streams":
-        folder = places.nccl / "lib" if contender.role == "peer" else places.tutti / "lib/tutti"
+        others = {"peer": places.nccl / "lib", "floor": places.timers / "bare"}
+        folder = others.get(contender.role, places.tutti / "lib/tutti")
         settings = [f"{name}={value}" for name, value in own.items()]
         path = f"LD_LIBRARY_PATH={folder}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
         kind = contender.env.get("RANKS_ARE", "processes")
-        return ["env", path, *settings, str(places.timers / "timer-streams"), ranks, kind]
+        steps = ["env", path, *settings, str(places.timers / "timer-streams"), ranks, kind]
+        return [*rig(contender, stage), str(WITH_MPS), *steps, *machines] if stage.on_rig else steps
 
     env = environment(contender, stage, places, gpu)
     rank_env = [f"{name}={value}" for name, value in env.items()]
@@ -191,7 +211,4 @@ def command(contender: Contender, stage: Stage, places: Places, gpu: bool, board
     else:
         launcher, timer[1] = [], "fork"
 
-    if stage.on_rig:
-        shaping = ["--mbit", str(stage.link_mbit)] if stage.link_mbit else []
-        launcher = [str(RIG), *shaping, "--loss", str(contender.loss), stage.layout, *launcher]
-    return [*launcher, "env", *rank_env, *timer, "gpu" if gpu else "host"]
+    return [*rig(contender, stage), *launcher, "env", *rank_env, *timer, "gpu" if gpu else "host"]

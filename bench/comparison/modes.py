@@ -156,6 +156,23 @@ MODES = {
     "streams-threads": streams_mode(
         "The same with ranks that are threads", ["tutti-threads", "nvidia-threads"]
     ),
+    "streams-bare": Mode(
+        "A small allreduce on a stream, against a bare kernel",
+        [
+            replace(series, collectives=["allreduce"], sizes=[KIB])
+            for series in streams_mode("", ["tutti-nccl", "bare"]).series
+        ],
+        ["2", "4", "8"],
+        rules=Rules(3, 0.01, 10),
+    ),
+    "streams-network": replace(
+        streams_mode(
+            "Calls on a stream between machines, against NCCL over its sockets",
+            ["tutti-sockets", "nvidia-sockets", "nvidia-helped"],
+        ),
+        ranks=["2x2", "2x4"],
+        rules=Rules(1, 0.02, 20),
+    ),
     "torch": torch_mode("torch.distributed from Python, against Gloo", "host"),
     "torch-gpu": torch_mode("The same on CUDA tensors", "cuda"),
     "torch-streams": Mode(
@@ -163,7 +180,7 @@ MODES = {
         [
             Series(
                 "PyTorch on streams",
-                ["torch-tutti", "torch-nvidia"],
+                ["torch-tutti-cuda", "torch-nvidia"],
                 ["token", "ring", "fsdp"],
                 [16 * MIB],
                 "cuda",

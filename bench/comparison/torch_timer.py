@@ -1,10 +1,11 @@
 """The timer of torch.distributed: bench/timer's method and lines, with every call made from Python.
 
-    BACKEND=gloo [BATCH=y] python torch_timer.py FILE RANKS cpu|cuda
+    BACKEND=gloo [BATCH=y] python torch_timer.py FILE RANKS cpu|cuda [MACHINE...]
 
-It forks the ranks, which meet in the empty FILE.
+It forks the ranks, which meet in the empty FILE. Within scripts/rig, each goes to its MACHINE.
 """
 
+import ctypes
 import functools
 import mmap
 import multiprocessing
@@ -160,10 +161,20 @@ def measure(board: Board, call: Call, budget: float, least: int, cuda: bool) -> 
     return f"time {1e6 * statistics.median(times):.4f} {len(times)} 0 -"
 
 
-def main(file: str, ranks: str, device_type: str) -> None:
+def enter_machine(name: str) -> None:
+    pid = Path("/run/rig", name).read_text().strip()
+    for kind in "net", "uts", "ipc", "mnt":
+        with Path("/proc", pid, "ns", kind).open() as namespace:
+            if ctypes.CDLL(None).setns(namespace.fileno(), 0):
+                sys.exit(f"cannot enter machine {name}")
+
+
+def main(file: str, ranks: str, device_type: str, *machines: str) -> None:
     if os.environ.get("BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     board = Board(int(ranks))
+    if machines and board.rank:
+        enter_machine(machines[board.rank])
     device, cuda = torch.device(device_type), device_type == "cuda"
     if cuda:
         torch.cuda.set_device(board.rank % torch.cuda.device_count())

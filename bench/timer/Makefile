@@ -30,7 +30,11 @@ timer-impi: $(LOOP) impi.o
 # It is built against NVIDIA's NCCL, under NCCL=PREFIX.
 timer-streams: streams.c
 	$(CC) $(FLAGS) -isystem $(NCCL)/include -o $@ $< $(NCCL)/lib/libnccl.so.2 \
-		-L$(CUDA)/../lib64/stubs -lcuda -Wl,--allow-shlib-undefined
+		-L$(CUDA)/../lib64/stubs -lcuda -Wl,--allow-shlib-undefined,-z,lazy
+bare/libnccl.so.2: $(TOP)/bench/timer/bare.cu
+	mkdir -p bare
+	$(CUDA)/../bin/nvcc -O2 -arch=compute_75 -shared -Xcompiler -fPIC -I$(NCCL)/include -o $@ $< \
+		-L$(CUDA)/../lib64/stubs -lcuda
 
 # These take TUTTI=PREFIX too.
 survivors: survivor-tutti survivor-ompi

@@ -1,13 +1,17 @@
 /* Times steps of a one-thread kernel and an NCCL call on one stream, with one wait after many
  * steps.
  *
- *   timer-streams RANKS processes|threads
+ *   timer-streams RANKS processes|threads [MACHINE...]
  *
  * It takes the orders of timer.c, with the styles "eager" and "graph". The library path decides
- * whose NCCL it times. The collective "ring" is a send to the next rank. */
+ * whose NCCL it times. The collective "ring" is a send to the next rank.
+ *
+ * Within scripts/rig, a MACHINE such as m1 for each rank puts it on that one's network. */
 #include <cuda.h>
+#include <fcntl.h>
 #include <nccl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +24,9 @@
 #define MOST_RANKS  64
 #define MOST_BYTES  ((size_t)256 << 20)
 #define GRAPH_STEPS 20
+/* Between machines, a larger call takes so long that a few steps do. */
+#define RIG_LONG_BYTES ((size_t)1 << 20)
+#define RIG_STEPS      2
 
 #define CHECK(call)                                             \
     do {                                                        \
@@ -42,7 +49,8 @@ static struct {
     bool              wrong;
 } * board;
 
-static int size;
+static int  size;
+static bool on_rig;
 
 typedef struct rank {
     int         id;
@@ -94,14 +102,14 @@ static size_t step(const rank_t *rank, float *due)
     return (is("allgather") || is("alltoall") ? each * (size_t)size : count) - 1;
 }
 
-/* The slowest rank's seconds for so many runs of GRAPH_STEPS steps. */
-static double run(const rank_t *rank, CUgraphExec graph, unsigned runs)
+/* The slowest rank's seconds for so many runs of `steps` steps. */
+static double run(const rank_t *rank, CUgraphExec graph, unsigned steps, unsigned runs)
 {
     float  due;
     double most = 0;
     pthread_barrier_wait(&board->barrier);
     const double start = now();
-    for (unsigned k = 0; k < runs * (graph ? 1 : GRAPH_STEPS); k++) {
+    for (unsigned k = 0; k < runs * (graph ? 1 : steps); k++) {
         if (graph)
             CHECK(cuGraphLaunch(graph, rank->stream));
         else
@@ -117,21 +125,22 @@ static double run(const rank_t *rank, CUgraphExec graph, unsigned runs)
 
 static void time_cell(const rank_t *rank)
 {
-    CUgraph      captured = NULL;
-    CUgraphExec  graph    = NULL;
-    float        due, got;
-    const size_t last = step(rank, &due);
+    CUgraph        captured = NULL;
+    CUgraphExec    graph    = NULL;
+    float          due, got;
+    const size_t   last  = step(rank, &due);
+    const unsigned steps = on_rig && board->bytes > RIG_LONG_BYTES ? RIG_STEPS : GRAPH_STEPS;
     if (strcmp(board->style, "graph") == 0) {
         CHECK(cuStreamBeginCapture(rank->stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
-        for (unsigned k = 0; k < GRAPH_STEPS; k++)
+        for (unsigned k = 0; k < steps; k++)
             step(rank, &due);
         CHECK(cuStreamEndCapture(rank->stream, &captured));
         CHECK(cuGraphInstantiateWithFlags(&graph, captured, 0));
     }
     CHECK(cuMemsetD32Async(rank->dst, 0, board->bytes / sizeof(float), rank->stream));
-    run(rank, graph, 1);
-    const unsigned runs    = 1 + (unsigned)(board->budget / run(rank, graph, 1));
-    const double   seconds = run(rank, graph, runs);
+    run(rank, graph, steps, 1);
+    const unsigned runs    = 1 + (unsigned)(board->budget / run(rank, graph, steps, 1));
+    const double   seconds = run(rank, graph, steps, runs);
     CHECK(cuMemcpyDtoHAsync(&got, rank->dst + last * sizeof(got), sizeof(got), rank->stream));
     CHECK(cuStreamSynchronize(rank->stream));
     if (got != due)
@@ -144,7 +153,7 @@ static void time_cell(const rank_t *rank)
     if (rank->id == 0 && board->wrong)
         puts("@ wrong the last element is not what is due");
     else if (rank->id == 0)
-        printf("@ time %.3f %u 0 nccl\n", seconds * 1e6 / runs / GRAPH_STEPS, runs * GRAPH_STEPS);
+        printf("@ time %.3f %u 0 nccl\n", seconds * 1e6 / runs / steps, runs * steps);
 }
 
 static void read_order(void)
@@ -157,6 +166,19 @@ static void read_order(void)
         board->bytes = 0;
     board->budget *= 1e-6;
     CHECK(board->bytes > MOST_BYTES);
+}
+
+/* The ranks stay in the rig's other namespaces, since they share one MPS server. */
+static void enter_machine(const char *name)
+{
+    char path[256], pid[16];
+    snprintf(path, sizeof(path), "/run/rig/%s", name);
+    FILE *file = fopen(path, "re");
+    CHECK(!file || fscanf(file, "%15s", pid) != 1 || fclose(file));
+    for (const char *const *kind = (const char *const[]){"net", "uts", NULL}; *kind; kind++) {
+        snprintf(path, sizeof(path), "/proc/%s/ns/%s", pid, *kind);
+        CHECK(setns(open(path, O_RDONLY | O_CLOEXEC), 0));
+    }
 }
 
 static void *be_rank(void *argument)
@@ -202,12 +224,13 @@ int main(int count, char **arguments)
     static rank_t         ranks[MOST_RANKS];
     pthread_t             threads[MOST_RANKS];
     pthread_barrierattr_t shared;
-    size = count == 3 ? (int)strtol(arguments[1], NULL, 10) : 0;
-    if (size < 2 || size > MOST_RANKS) {
-        fputs("usage: timer-streams RANKS processes|threads\n", stderr);
+    size = count >= 3 ? (int)strtol(arguments[1], NULL, 10) : 0;
+    if (size < 2 || size > MOST_RANKS || (count > 3 && count != 3 + size)) {
+        fputs("usage: timer-streams RANKS processes|threads [MACHINE...]\n", stderr);
         return 2;
     }
     const bool in_threads = strcmp(arguments[2], "threads") == 0;
+    on_rig                = count > 3;
     setvbuf(stdout, NULL, _IOLBF, 0);
     board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(board == MAP_FAILED);
@@ -219,6 +242,8 @@ int main(int count, char **arguments)
         if (in_threads) {
             CHECK(pthread_create(&threads[id], NULL, be_rank, &ranks[id]));
         } else if (fork() == 0) {
+            if (on_rig)
+                enter_machine(arguments[3 + id]);
             be_rank(&ranks[id]);
             return 0;
         }

@@ -126,6 +126,12 @@ public:
                                              : c10d::ErrorType::COMM_ERROR;
     }
 
+    /* From now on the program keeps NCCL's rules for CUDA tensors, which let all its calls be
+     * enqueued. No rank answers one with a CPU tensor. A receive has its send's size, and tags do
+     * not count. The group's first such call waits for all its ranks, and a pair's first for both.
+     */
+    void follow_nccl() { follows_nccl_ = true; }
+
     void check_health() { team_->check_health(); }
 
     void abort() override { watched_team()->abort("its process group was aborted"); }
@@ -165,8 +171,11 @@ public:
             check(tutti_team_subset_post(team_->handle, members.data(), members.size(), 0, &team));
             return team;
         };
-        return c10::make_intrusive<Backend>(post, int(ours - ranks.begin()), int(ranks.size()),
-                                            timeout, name, job_ranks, limit(timeout));
+        Pointer made =
+            c10::make_intrusive<Backend>(post, int(ours - ranks.begin()), int(ranks.size()),
+                                         timeout, name, job_ranks, limit(timeout));
+        made->follows_nccl_ = follows_nccl_;
+        return made;
     }
 
     /* ---- Going on after a death ---- */
@@ -187,6 +196,8 @@ public:
                                              .n_excluded = uint32_t(ranks.size()),
                                              .flags      = TUTTI_RECOVERY_EXCLUDED_HAVE_ENDED});
         Pointer made = from_outcome(outcome, (options ? options : options_)->timeout);
+        if (made)
+            made->follows_nccl_ = follows_nccl_;
         if (outcome.lost != ranks)
             fail(c10::str("shrink_group was given ranks ", c10::Join(", ", ranks), ", but ranks ",
                           c10::Join(", ", outcome.lost),
@@ -277,13 +288,15 @@ public:
     void startCoalescing() override
     {
         TORCH_CHECK(!batch_, "coalescing has started already");
-        batch_ = new_work(Type::COALESCED, "tutti:coalesced", {});
+        batch_ = new_work(team_, Type::COALESCED, "tutti:coalesced", {});
     }
 
+    /* NCCL needs all ranks in a group's first batch, unless a barrier or `device_id` has set it up.
+     */
     Handle endCoalescing() override
     {
         TORCH_CHECK(batch_, "coalescing has not started");
-        return std::exchange(batch_, nullptr)->start(true);
+        return std::exchange(batch_, nullptr)->start(true, !had_barrier_ && !getBoundDeviceId());
     }
 
     /* ---- Reductions ---- */
@@ -501,6 +514,7 @@ public:
             if (device && !batch_)
                 work.place_on(*device);
             work.call({.coll_type = UCC_COLL_TYPE_BARRIER});
+            had_barrier_ = true;
         });
     }
 
@@ -521,10 +535,11 @@ public:
 
     Handle send(Tensors &tensors, int to, int tag) override
     {
-        return run(Type::SEND, "tutti:send", tensors, c10d::BroadcastOptions{}, [&](Work &work) {
-            work.report(only(tensors));
-            work.message(tutti_send_init, bytes(work.read(tensors[0])), member(to), tag);
-        });
+        return transfer(Type::SEND, "tutti:send", tensors, member(to),
+                        [&](Work &work, uint32_t peer) {
+                            work.report(tensors[0]);
+                            work.message(tutti_send_init, bytes(work.read(tensors[0])), peer, tag);
+                        });
     }
 
     Handle recv(Tensors &tensors, int from, int tag) override
@@ -662,9 +677,32 @@ private:
     /* A shorter message leaves the rest of the tensor as it is. */
     Handle receive(Tensors &tensors, uint32_t from, int tag)
     {
-        return run(Type::RECV, "tutti:recv", tensors, c10d::BroadcastOptions{}, [&](Work &work) {
-            work.message(tutti_recv_init, bytes(work.write(only(tensors), {}, true)), from, tag);
+        return transfer(Type::RECV, "tutti:recv", tensors, from, [&](Work &work, uint32_t peer) {
+            work.message(tutti_recv_init, bytes(work.write(tensors[0], {}, true)), peer, tag);
         });
+    }
+
+    /* `add_message` gets the peer's rank in the work's team. A kernel holds its stream until the
+     * peer comes, so as in NCCL each pair has a team and a stream for what is in no batch or graph.
+     */
+    Handle transfer(Type type, const char *title, const Tensors &tensors, uint32_t peer,
+                    c10::function_ref<void(Work &, uint32_t)> add_message)
+    {
+        const at::Device device  = only(tensors).device();
+        const bool       in_pair = follows_nccl_ && !batch_ && !device.is_cpu() &&
+                             peer != TUTTI_ANY_RANK && int(peer) != rank_ &&
+                             !DriverStream(current_stream(device)).captures();
+        if (in_pair)
+            check_usable();
+        return run(
+            type, title, tensors, c10d::BroadcastOptions{},
+            [&](Work &work) {
+                add_message(work, in_pair ? int(peer) > rank_ : peer);
+                work.name_peer(peer);
+            },
+            in_pair ? team_->pair(rank_, peer, options_->group_name, job_ranks_,
+                                  limit(options_->timeout))
+                    : nullptr);
     }
 
     /* All ranks' tensors, of `rows` rows each, in one. It blocks. */
@@ -684,13 +722,19 @@ private:
 
     /* ---- Works ---- */
 
-    c10::intrusive_ptr<Work> new_work(Type type, const char *title, const Tensors &profiled)
+    void check_usable() const
     {
         if (!configured_)
             fail("a group with enable_reconfigure takes no call before it is reconfigured");
         if (!team_->handle || team_->is_inherited())
             fail(team_->handle ? "a forked child cannot use its parent's process group"
                                : "the process group has been destroyed");
+    }
+
+    c10::intrusive_ptr<Work> new_work(std::shared_ptr<Team> team, Type type, const char *title,
+                                      const Tensors &profiled)
+    {
+        check_usable();
         if (type != Type::SEND && type != Type::RECV)
             (Futures::nested ? Futures::nested : team_->futures)->await_gpu_callbacks();
         team_->check_health();
@@ -700,13 +744,17 @@ private:
         if (const std::lock_guard lock(team_mutex_); !recorded_)
             recorded_ = std::make_shared<RecordedGroup>(
                 RecordedGroup{options_->group_name, pg_desc_, job_ranks_, rank_});
-        return c10::make_intrusive<Work>(team_, ++works_, rank_, type, title, profiled);
+        auto work =
+            c10::make_intrusive<Work>(std::move(team), ++works_, rank_, type, title, profiled);
+        work->follows_nccl = follows_nccl_;
+        return work;
     }
 
     Handle run(Type type, const char *title, const Tensors &profiled, const auto &options,
-               c10::function_ref<void(Work &)> add_calls)
+               c10::function_ref<void(Work &)> add_calls, const std::shared_ptr<Team> &pair = {})
     {
-        c10::intrusive_ptr<Work> work = batch_ ? batch_ : new_work(type, title, profiled);
+        c10::intrusive_ptr<Work> work =
+            batch_ ? batch_ : new_work(pair ? pair : team_, type, title, profiled);
         work->timeout = options.timeout >= Duration::zero() ? seconds(options.timeout)
                                                             : limit(options_->timeout);
         {
@@ -716,7 +764,7 @@ private:
         work->follow_stream();
         if (!work->is_captured()) /* It asks after events, which would spoil a capture. */
             team_->reap();
-        return batch_ ? nullptr : work->start(options.asyncOp);
+        return batch_ ? nullptr : work->start(options.asyncOp, pair != nullptr);
     }
 
     static inline std::mutex                       teams_mutex;
@@ -726,10 +774,10 @@ private:
     std::vector<uint32_t>             job_ranks_;
     std::shared_ptr<Team>             team_;
     std::mutex                        team_mutex_;
-    bool                              configured_ = true;
-    std::atomic<uint64_t>             works_      = 0;
-    c10::intrusive_ptr<Work>          batch_;
-    std::shared_ptr<RecordedGroup>    recorded_; /* From its first call on. */
+    bool                           configured_ = true, follows_nccl_ = false, had_barrier_ = false;
+    std::atomic<uint64_t>          works_ = 0;
+    c10::intrusive_ptr<Work>       batch_;
+    std::shared_ptr<RecordedGroup> recorded_; /* From its first call on. */
 };
 
 } // namespace tutti

@@ -61,6 +61,13 @@ public:
         return least;
     }
 
+    void open(ucc_team_h team, double seconds) const
+    {
+        if (const ucc_status_t status = tutti_team_open_streams(team, handle_, seconds);
+            status != UCC_ERR_NOT_SUPPORTED)
+            check(status);
+    }
+
     void enqueue(c10::ArrayRef<ucc_coll_req_h> requests) const
     {
         check(tutti_requests_enqueue(requests.data(), requests.size(), handle_));

@@ -23,6 +23,9 @@ struct Operation : c10d::Work {
 
 class Team : public std::enable_shared_from_this<Team>
 {
+    using Pairs = std::map<uint32_t, std::shared_ptr<Team>>;
+
+    static constexpr uint64_t PAIR_ID = 1; /* A subgroup of the same two ranks has 0. */
     /* For the program to read a replay's error, before it ends the process. */
     static constexpr auto UNREAD_PATIENCE = 1s;
 
@@ -50,6 +53,39 @@ public:
     /* The team and its context stay while the lock is held. A watchdog may end them at any time. */
     std::shared_lock<std::shared_mutex> use() { return std::shared_lock(closing_); }
 
+    /* Has the library set the team up for enqueued calls, which waits for all its ranks. */
+    void open_streams(c10::Stream stream, double seconds)
+    {
+        const auto lock = use();
+        if (!opened_.exchange(true))
+            DriverStream(stream).open(handle, seconds);
+    }
+
+    bool has_open_streams() const { return opened_; }
+
+    /* The team of two of its ranks, in which their messages wait for nobody else's. Both make it at
+     * their first. It ends with this one, and its failures are this one's. */
+    std::shared_ptr<Team> pair(uint32_t ours, uint32_t peer, const std::string &name,
+                               const std::vector<uint32_t> &job_ranks, double seconds)
+    {
+        if (const auto known = pairs(); known->contains(peer))
+            return known->at(peer);
+        const uint32_t members[] = {std::min(ours, peer), std::max(ours, peer)};
+        const uint32_t in_job[]  = {job_ranks[members[0]], job_ranks[members[1]]};
+        const auto     post      = [&](ucc_context_h) {
+            const auto lock = use();
+            ucc_team_h team;
+            check(tutti_team_subset_post(handle, members, 2, PAIR_ID, &team));
+            return team;
+        };
+        auto                  made = std::make_shared<Team>(post, name, in_job, seconds);
+        const std::lock_guard lock(mutex_);
+        auto                  more = std::make_shared<Pairs>(*pairs_);
+        more->emplace(peer, made);
+        pairs_ = more;
+        return made;
+    }
+
     /* Sets the operation that is kept, and so its tensors. Returns the one before. */
     c10::intrusive_ptr<Operation> keep(Key key, c10::intrusive_ptr<Operation> operation)
     {
@@ -74,6 +110,9 @@ public:
         for (Key key; (operation = next(key)) && key < end;)
             if (!operation->await(seconds, true))
                 return false;
+        for (const auto all = pairs(); const auto &[peer, pair] : *all)
+            if (!pair->await(seconds, {}))
+                return false;
         const auto lock = use();
         return !handle || tutti_team_wait(handle, seconds) != UCC_INPROGRESS;
     }
@@ -81,6 +120,8 @@ public:
     /* Lets go of operations that have ended. A message may never end, so they take turns. */
     void reap()
     {
+        for (const auto all = pairs(); const auto &[peer, pair] : *all)
+            pair->reap();
         for (Key key; const auto operation = next(key);)
             if (key.first || !operation->isCompleted())
                 break;
@@ -111,6 +152,9 @@ public:
     /* The error of a call whose wait has returned already. */
     ucc_status_t late_status()
     {
+        for (const auto all = pairs(); const auto &[peer, pair] : *all)
+            if (const ucc_status_t its = pair->late_status(); its < 0)
+                return its;
         const auto lock = use();
         return handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
     }
@@ -157,6 +201,8 @@ public:
 
     void abort(const char *reason)
     {
+        for (const auto all = pairs(); const auto &[peer, pair] : *all)
+            pair->abort(reason);
         const auto lock = use();
         if (watched_)
             told_ = true; /* The program knows why its replays end. */
@@ -168,6 +214,8 @@ public:
     void close()
     {
         await(INFINITY, {});
+        for (const auto all = pairs(); const auto &[peer, pair] : *all)
+            pair->close();
         if (!await(0, {true, UINT64_MAX}))
             abort("its process group was destroyed while calls were running");
         for (Key key; const auto operation = next(key); keep(key, nullptr)) {
@@ -185,6 +233,12 @@ public:
     const std::shared_ptr<Futures> futures = std::make_shared<Futures>();
 
 private:
+    std::shared_ptr<const Pairs> pairs()
+    {
+        const std::lock_guard lock(mutex_);
+        return pairs_;
+    }
+
     /* Moves `key` on to the next operation. At the end, its number is 0. */
     c10::intrusive_ptr<Operation> next(Key &key)
     {
@@ -194,14 +248,16 @@ private:
         return found == open_.end() ? nullptr : found->second;
     }
 
-    const unsigned                               forks_then_ = forks;
-    std::shared_ptr<ucc_context>                 context_    = share_context();
-    std::shared_mutex                            closing_;
-    std::atomic<bool>                            told_         = false;
-    std::atomic<bool>                            watched_      = false;
-    std::atomic<uint64_t>                        last_message_ = 0;
-    std::mutex                                   mutex_; /* Guards the rest. */
-    std::optional<c10::Stream>                   async_stream_;
+    const unsigned               forks_then_ = forks;
+    std::shared_ptr<ucc_context> context_    = share_context();
+    std::shared_mutex            closing_;
+    std::atomic<bool>            told_         = false;
+    std::atomic<bool>            watched_      = false;
+    std::atomic<bool>            opened_       = false;
+    std::atomic<uint64_t>        last_message_ = 0;
+    std::mutex                   mutex_; /* Guards the rest. */
+    std::optional<c10::Stream>   async_stream_;
+    std::shared_ptr<const Pairs> pairs_ = std::make_shared<Pairs>(); /* Replaced, never changed. */
     std::map<Key, c10::intrusive_ptr<Operation>> open_;
 };
 

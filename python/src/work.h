@@ -120,12 +120,22 @@ public:
     void message(decltype(tutti_send_init) init, const ucc_coll_buffer_info_t &bytes, uint32_t peer,
                  int tag)
     {
-        const tutti_transfer_args_t args = {bytes.buffer, bytes.count, bytes.mem_type, peer,
-                                            uint32_t(tag)};
+        const bool as_nccl = follows_nccl && is_on_gpu();
+        TORCH_CHECK_VALUE(!as_nccl || peer != TUTTI_ANY_RANK,
+                          "as with NCCL, a CUDA tensor's receive must name its sender");
+        const tutti_transfer_args_t args = {.buffer   = bytes.buffer,
+                                            .bytes    = bytes.count,
+                                            .mem_type = bytes.mem_type,
+                                            .rank     = peer,
+                                            .tag      = as_nccl ? 0 : uint32_t(tag),
+                                            .exact    = as_nccl,
+                                            .timeout  = as_nccl ? timeout : 0};
         is_message_                      = true;
-        peer_                            = peer == TUTTI_ANY_RANK ? -1 : int(peer);
         add(init, &args);
     }
+
+    /* By its rank in the group. */
+    void name_peer(uint32_t peer) { peer_ = peer == TUTTI_ANY_RANK ? -1 : int(peer); }
 
     /* Has the flight recorder show what `add_calls` adds. */
     void record(const std::shared_ptr<RecordedGroup> &group, const char *title,
@@ -149,15 +159,24 @@ public:
         const c10::Stream stream = current_stream(*device_);
         captured_                = DriverStream(stream).captures();
         if (stream_.value_or(stream) != stream && !captured_) {
-            mark();
+            if (follows_nccl) { /* All ranks must enqueue it, so the last stream stands for all. */
+                c10::Event event(stream.device_type());
+                event.record(*stream_);
+                event.block(stream);
+            } else {
+                mark();
+            }
             one_stream_ = false;
         }
         stream_   = stream;
         followed_ = requests_.size();
     }
 
-    c10::intrusive_ptr<Work> start(bool async)
+    /* `all_come` says that every rank of the team makes this call. */
+    c10::intrusive_ptr<Work> start(bool async, bool all_come)
     {
+        if (follows_nccl && stream_ && (all_come || !is_message_))
+            team_->open_streams(*stream_, timeout);
         if (captured_)
             return capture();
         if (!enqueue(async)) {
@@ -175,6 +194,7 @@ public:
 
     bool is_captured() const { return captured_; }
 
+    bool   follows_nccl = false; /* See Backend::follow_nccl. */
     double timeout =
         INFINITY; /* In seconds. A collective counts it from its call, a message from its wait. */
 
@@ -260,6 +280,8 @@ public:
     int sourceRank() const override
     {
         uint32_t rank;
+        if (follows_nccl && is_on_gpu() && peer_)
+            return *peer_;
         check(tutti_recv_result(requests_.empty() ? nullptr : requests_.back(), &rank, nullptr));
         return int(rank);
     }
@@ -322,10 +344,12 @@ private:
                     .mark());
     }
 
-    /* A message's peer may not know its size or its tag, and a barrier holds the host. */
+    /* By Gloo's rules a message's peer may not know its size or its tag. A barrier holds the host.
+     */
     bool enqueue(bool async)
     {
-        if (!stream_ || !one_stream_ || is_message_ || has_barrier_)
+        const bool as_nccl = follows_nccl && team_->has_open_streams();
+        if (!stream_ || has_barrier_ || (!as_nccl && (is_message_ || !one_stream_)))
             return false;
         /* Ranks that take turns on a GPU save a switch by a post, unless a kernel makes it anyway.
          */

@@ -1,4 +1,4 @@
-"""The "tutti" backend of torch.distributed. PyTorch finds it through an entry point."""
+"""The backends "tutti" and "tutti_cuda" of torch.distributed. PyTorch finds them by entry points."""
 
 import atexit
 import functools
@@ -36,11 +36,14 @@ def start() -> None:
 
 
 def register() -> None:
-    """Makes the name known. Nothing is loaded until a group is made."""
+    """Makes the names known. Nothing is loaded until a group is made."""
     import torch.distributed
 
     torch.distributed.Backend.register_backend(
         "tutti", _create, extended_api=True, devices=["cpu", "cuda"]
+    )
+    torch.distributed.Backend.register_backend(
+        "tutti_cuda", _create_as_nccl, extended_api=True, devices=["cuda"]
     )
 
 
@@ -90,6 +93,12 @@ def _finish(backend: ModuleType) -> None:
         sys.stdout.flush()
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def _create_as_nccl(group: Any, options: Any) -> Any:
+    backend = _create(group, options)
+    backend.follow_nccl()
+    return backend
 
 
 def _create(group: Any, _options: Any) -> Any:

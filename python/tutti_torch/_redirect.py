@@ -9,9 +9,11 @@ import os
 import sys
 from typing import Any
 
+import torch
 from torch.distributed import distributed_c10d as c10d
 
 REPLACED = {"gloo", "nccl"}
+OURS = {"tutti", "tutti_cuda"}
 DEVICES = {"cpu", "cuda"}
 
 
@@ -22,7 +24,7 @@ def _is_served(config: Any) -> bool:
 
 
 def _report_left(config: Any, rank: int) -> None:
-    is_ours = "tutti" in config.get_device_backend_map().values()
+    is_ours = OURS.intersection(config.get_device_backend_map().values())
     if "TUTTI_LAUNCHER_SUMMARY" in os.environ and rank <= 0 and not is_ours:
         print(
             f"tutti: a group of {config} is left to PyTorch, since only gloo and nccl on CPU and "
@@ -48,12 +50,14 @@ def install() -> None:
         if store is not None:  # Or else this rank is no member.
             c10d._world.pg_map[group] = (asked, store)
             c10d._world.pg_backend_config[group] = str(config)
+            if config.get_device_backend_map().get("cuda") == "nccl":
+                group._get_backend(torch.device("cuda")).follow_nccl()
         return group, store
 
     @functools.wraps(set_timeout)
     def set_our_timeout(timeout: Any, group: Any = None) -> None:
         group = c10d._get_default_group() if group is None else group
-        if isinstance(group, c10d.ProcessGroup) and group.name() in ("tutti", "custom"):
+        if isinstance(group, c10d.ProcessGroup) and group.name() in (*OURS, "custom"):
             group.set_timeout(timeout)
         else:
             set_timeout(timeout, group)

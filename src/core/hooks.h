@@ -61,7 +61,7 @@ void tutti_recovery_depart(ucc_team_h team);
 
 /* Sets `team->proxied`, unless that is done. It waits for all ranks, without the lock. `promised`
  * is as for tutti_team_open_streams. */
-ucc_status_t tutti_proxy_open(ucc_team_h team, void *stream, bool promised);
+ucc_status_t tutti_proxy_open(ucc_team_h team, void *stream, double seconds, bool promised);
 
 /* ---- At the top ---- */
 

@@ -8,6 +8,7 @@ nccl_bootstrap_sources = \
 nccl_sources = \
 	$(nccl_bootstrap_sources) \
 	src/components/mc/cuda/driver.c \
+	src/components/mc/cuda/vmm.c \
 	src/nccl/calls.c \
 	src/nccl/comm.c src/nccl/comm.h \
 	src/nccl/context.c src/nccl/context.h \

@@ -1,11 +1,12 @@
 /* Finds the caller's GPU, and works with its streams and memory. */
 #include "nccl/device.h"
 
-#include "components/mc/cuda/driver.h"
+#include "components/mc/cuda/vmm.h"
 #include "nccl/error.h"
 
 #include <ucc/api/tutti_mc.h>
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -76,7 +77,7 @@ ucc_status_t device_open(const device_t *device, ucc_team_h team)
 {
     ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
     if (status == UCC_OK) {
-        status = tutti_team_open_streams(team, NULL);
+        status = tutti_team_open_streams(team, NULL, INFINITY);
         if (device->context)
             device_leave();
     }
@@ -147,7 +148,13 @@ ucc_status_t device_read(const device_t *device, void *stream, void *dst, const 
                : status;
 }
 
-/* Plain device memory is the kind that peers map fastest. */
+/* As in NCCL, it is VMM wherever that can be exported, which programs rely on. */
+static bool device_has_vmm(const device_t *device)
+{
+    return cuda_device_has(device->ordinal,
+                           CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+}
+
 static ucc_status_t device_alloc(void **address, size_t bytes)
 {
     device_t     device;
@@ -160,9 +167,10 @@ static ucc_status_t device_alloc(void **address, size_t bytes)
         return (*address = malloc(bytes)) ? UCC_OK : error_no_memory("ncclMemAlloc");
     if ((status = CUDA_CALL(cuCtxPushCurrent, device.context)) != UCC_OK)
         return status;
-    status = CUDA_CALL(cuMemAlloc, &start, bytes);
+    status = device_has_vmm(&device) ? cuda_vmm_alloc(device.ordinal, bytes, &start)
+                                     : CUDA_CALL(cuMemAlloc, &start, bytes);
     device_leave();
-    *address = cuda_pointer(start);
+    *address = status == UCC_OK ? cuda_pointer(start) : NULL;
     return status;
 }
 
@@ -180,7 +188,11 @@ NCCL_DEFINE(ncclMemFree, void *address)
     if (!device.context) {
         free(address);
     } else if ((status = CUDA_CALL(cuCtxPushCurrent, device.context)) == UCC_OK) {
-        status = CUDA_CALL(cuMemFree, (CUdeviceptr)address);
+        if (!device_has_vmm(&device))
+            status = CUDA_CALL(cuMemFree, (CUdeviceptr)address);
+        else if ((status = cuda_status("cuCtxSynchronize", cuda_driver.cuCtxSynchronize(),
+                                       false)) == UCC_OK)
+            cuda_vmm_free((CUdeviceptr)address);
         device_leave();
     }
     return error_result(status);

@@ -3,6 +3,8 @@
 
 #include "utils/elements.h"
 
+#include <ucc/api/tutti_mc.h>
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -251,6 +253,18 @@ static ucc_status_t group_wait(const group_call_t *call)
     return status;
 }
 
+/* A program may read host memory as soon as the call has returned. */
+static bool group_enqueues_host_memory(const group_call_t *call)
+{
+    void *const      buffers[] = {call->op.args.src.info.buffer, call->op.args.dst.info.buffer};
+    tutti_mem_attr_t attr;
+    for (unsigned i = 0; i < 2 && call->enqueues; i++)
+        if (buffers[i] && tutti_mem_query(buffers[i], 1, &attr) == UCC_OK &&
+            attr.type == UCC_MEMORY_TYPE_HOST)
+            return true;
+    return false;
+}
+
 /* Nothing is awaited until all is posted, since one thread may drive several ranks. */
 static ncclResult_t group_run(void)
 {
@@ -276,6 +290,9 @@ static ncclResult_t group_run(void)
     {
         if (call->started && !call->enqueues && call->comm->blocking &&
             (status = group_wait(call)) != UCC_OK)
+            comm_fail(call->comm, status, call->op.name, tutti_last_error());
+        if (call->started && call->comm->blocking && group_enqueues_host_memory(call) &&
+            (status = tutti_team_wait(call->comm->team, INFINITY)) != UCC_OK)
             comm_fail(call->comm, status, call->op.name, tutti_last_error());
         if (call->request)
             ucc_collective_finalize(call->request);

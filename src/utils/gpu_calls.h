@@ -134,6 +134,7 @@ typedef struct gpu_call {
     bool        same;     /* All of `send` are one range. */
     bool        forwards; /* Some rank's share goes to others. */
     bool        small;    /* All data fits the packets of one round. */
+    bool        one_slot; /* Or else the slots of one, so it is sent with the header too. */
     bool        room;     /* A peer may send less than `recv` has. */
     bool        mapped;   /* Each peer reaches our ranges for it, at `peer_src` and `peer_dst`. */
     gpu_range_t send[GPU_MAX_RANKS], recv[GPU_MAX_RANKS];

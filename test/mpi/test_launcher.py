@@ -207,6 +207,20 @@ def test_where_nothing_can_be_served_the_mpi_runs_it_all_and_one_line_says_why(t
     assert "build Tutti with this MPI's mpicc" in reason(2, bare / "bin/tutti")
 
 
+@under("Debian's MPICH")
+def test_cuda_buffers_are_served_under_an_mpi_that_takes_none(tree, build, mpi):
+    """On the driver's double, whose addresses fault on the CPU. TUTTI_TEST_GPU=1 takes the GPU."""
+    double, nvcc = build / "test/gtest/cuda", shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    if not (double / "libcuda.so.1").exists():
+        pytest.skip("the CUDA driver's double is not built")
+    path = [] if os.environ.get("TUTTI_TEST_GPU") else [f"-Wl,-rpath,{double}"]
+    headers = Path(nvcc).resolve().parents[1] / "include"
+    mpi.build(tree, "gpu.c", f"-I{headers}", double / "libcuda.so.1", *path)
+    done = mpi.run(tree, 3, "tutti", "--summary", "./program")
+    assert done.stdout == "21 results are right\n"
+    assert "served 63 of the 63" in done.stderr
+
+
 def test_the_launcher_becomes_its_command(tree):
     script = 'printf "%s|" "$LD_PRELOAD" "$@"; exit 7'
     done = tree.run(

@@ -184,7 +184,7 @@ private:
     void require_host(uint32_t rank, tutti_place_t place) const
     {
         const tutti_call_t &call = world.members[rank].call;
-        require(place.space > TUTTI_SPACE_DST ||
+        require(place.space > TUTTI_SPACE_DST || world.members[rank].on_gpu ||
                     (place.space == TUTTI_SPACE_SRC ? call.src : call.dst).mem_type ==
                         UCC_MEMORY_TYPE_HOST,
                 rank, "reduces memory that is not the host's");

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import DEVICES, on_ranks, place, same, values
+from ranks import DEVICES, GPUS, on_ranks, place, same, values
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -90,3 +90,59 @@ def test_messages_that_nobody_waits_for_let_their_tensors_go(rank, size):
     assert [tensor._use_count() for tensor in tensors] == [1] * 100
     dist.send(torch.ones(1), 1 - rank, tag=1)
     signal.wait()
+
+
+def nccl_like_group(device):
+    group = dist.new_group()
+    group._get_backend(device).follow_nccl()
+    return group
+
+
+@pytest.mark.parametrize("device", GPUS)
+@on_ranks(3)
+def test_by_nccls_rules_a_ring_needs_no_batch_and_ignores_tags(rank, size, device):
+    group, after, before = nccl_like_group(device), (rank + 1) % size, (rank - 1) % size
+    for peer in sorted([after, before]):  # A pair's first message waits for both.
+        (dist.send if rank < peer else dist.recv)(place(torch.ones(1), device), peer, group)
+    for length in 3, 400_000:
+        sent, got = place(values(rank, length), device), place(torch.zeros(length), device)
+        works = [dist.isend(sent, after, group, tag=rank), dist.irecv(got, before, group)]
+        for work in works:
+            work.wait()
+        same(got, values(before, length))
+        batch = [
+            dist.P2POp(dist.irecv, sent, before, group),
+            dist.P2POp(dist.isend, got, after, group),
+        ]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        same(sent, values((rank - 2) % size, length))
+    with pytest.raises(ValueError, match="must name its sender"):
+        dist.recv(got, group=group)
+
+
+@pytest.mark.parametrize("device", [GPUS[1]])
+@on_ranks(2)
+def test_by_nccls_rules_a_receive_does_not_hold_the_host(rank, size, device):
+    group, tensor = nccl_like_group(device), place(torch.full([5], float(rank)), device)
+    (dist.recv if rank else dist.send)(place(torch.ones(1), device), 1 - rank, group)
+    if rank:
+        dist.recv(tensor, 0, group)
+    dist.barrier()
+    if not rank:
+        dist.send(tensor, 1, group)
+    same(tensor, torch.zeros(5))
+
+
+@pytest.mark.parametrize("device", [GPUS[1]])
+@on_ranks(2, quiet=False)
+def test_by_nccls_rules_a_receive_that_times_out_fails_its_group(rank, size, device):
+    group, tensor = nccl_like_group(device), place(torch.ones(5), device)
+    (dist.recv if rank else dist.send)(tensor, 1 - rank, group)
+    if rank:
+        group.set_timeout(timedelta(seconds=0.2))
+        dist.recv(tensor, 0, group)
+        tensor.cpu()
+        with pytest.raises(dist.DistBackendError, match="timed out after 0.2 s.*waited for rank 0"):
+            dist.all_reduce(tensor, group=group)
+    dist.barrier()

@@ -10,6 +10,7 @@
 #include "core/wireup/members.h"
 #include "core/wireup/transport.h"
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -76,7 +77,7 @@ ucc_status_t ucc_ee_create(ucc_team_h team, const ucc_ee_params_t *params, ucc_e
     pthread_mutex_init(&engine->lock, NULL);
     STAILQ_INIT(&engine->events);
     if (engine->gpu)
-        tutti_enqueue_open(team, engine->stream);
+        tutti_enqueue_open(team, engine->stream, INFINITY);
     *result = engine;
     return UCC_OK;
 }

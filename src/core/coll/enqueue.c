@@ -240,7 +240,7 @@ ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *handles, size_t count,
         return status;
     ucc_team_h team = requests[0]->team;
     if (tutti_enqueued_needs_proxy(team) &&
-        (status = tutti_proxy_open(team, stream, false)) != UCC_OK &&
+        (status = tutti_proxy_open(team, stream, requests[0]->timeout, false)) != UCC_OK &&
         status != UCC_ERR_NOT_SUPPORTED)
         return status;
     for (;;) {
@@ -258,17 +258,22 @@ ucc_status_t tutti_requests_enqueue(const ucc_coll_req_h *handles, size_t count,
     }
 }
 
-ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream)
+ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream, double seconds)
 {
     if (!team || !team->context || team->destroyed || !team->routes[0])
         return tutti_team_refuse(team, __func__);
     ucc_status_t status =
-        tutti_enqueued_needs_proxy(team) ? tutti_proxy_open(team, stream, true) : UCC_OK;
-    while (status >= 0 && (status = tutti_enqueue_open(team, stream)) == UCC_INPROGRESS)
+        tutti_enqueued_needs_proxy(team) ? tutti_proxy_open(team, stream, seconds, true) : UCC_OK;
+    while (status >= 0 && (status = tutti_enqueue_open(team, stream, seconds)) == UCC_INPROGRESS)
         usleep(ENQUEUE_SET_UP_POLL_US);
-    if (status == UCC_ERR_NOT_SUPPORTED)
-        tutti_error_restore(tutti_last_reason());
-    return status;
+    if (status != UCC_ERR_NOT_SUPPORTED)
+        return status;
+    tutti_error_restore(tutti_last_reason());
+    tutti_context_lock(team->context);
+    status = team->status != UCC_OK ? tutti_team_refuse(team, __func__)
+                                    : tutti_enqueued_report(team, true);
+    tutti_context_unlock(team->context);
+    return status != UCC_OK ? status : UCC_ERR_NOT_SUPPORTED;
 }
 
 ucc_status_t tutti_stream_captures(void *stream, int *captures)
@@ -284,13 +289,12 @@ ucc_status_t tutti_stream_captures(void *stream, int *captures)
 
 /* ---- Triggered posts ---- */
 
-ucc_status_t tutti_enqueue_open(ucc_team_h team, void *stream)
+ucc_status_t tutti_enqueue_open(ucc_team_h team, void *stream, double timeout)
 {
     const tutti_call_t        barrier = {.type = UCC_COLL_TYPE_BARRIER};
-    const tutti_stream_call_t call    = {
-           .call = &barrier, .timeout = INFINITY, .late_after = INFINITY};
-    const char  *reason;
-    ucc_status_t status;
+    const tutti_stream_call_t call = {.call = &barrier, .timeout = timeout, .late_after = INFINITY};
+    const char               *reason;
+    ucc_status_t              status;
     tutti_context_lock(team->context);
     const tutti_team_tl_t *tl = team->status == UCC_OK ? enqueue_begin(team) : NULL;
     if (team->status != UCC_OK || (tl && tl->tl->stream_fault(tl->state, true, &reason)))

@@ -6,7 +6,7 @@
 
 /* Starts the team's set-up now, since loading kernels waits for all streams. It answers as
  * tutti_request_prepare does. */
-ucc_status_t tutti_enqueue_open(ucc_team_h team, void *stream);
+ucc_status_t tutti_enqueue_open(ucc_team_h team, void *stream, double timeout);
 
 /* If the engine's stream is capturing, the call goes into the graph and its request ends at once.
  */

@@ -7,7 +7,6 @@
 #include "core/mem/buffers.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 
 const tutti_team_tl_t *tutti_enqueued_tl(ucc_team_h team)
@@ -133,9 +132,8 @@ tutti_stream_call_t tutti_enqueued_describe(tutti_request_t *request, uint64_t s
                                 .is_transfer = tutti_request_is_transfer(request),
                                 .late_after  = request->team->context->settings->late_after};
     if (call.is_transfer) {
-        call.timeout = INFINITY;
-        call.peer    = request->transfer->rank;
-        call.tag     = request->transfer->tag;
+        call.peer = request->transfer->rank;
+        call.tag  = request->transfer->tag;
     } else {
         request->call.seq   = seq;
         request->call.check = request->check ^ history;

@@ -5,6 +5,7 @@
 #include "core/hooks.h"
 #include "core/mem/buffers.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,6 +46,7 @@ ucc_status_t tutti_transfer_read(tutti_request_t *request, ucc_coll_type_t type,
     request->transfer->unchecked = false;
     request->tagged              = true;
     request->callback            = args->cb;
+    request->timeout             = args->timeout > 0 ? args->timeout : INFINITY;
     request->call.type           = type;
     request->call.bytes          = args->bytes;
     request->call.in_place       = false;

@@ -252,6 +252,7 @@ static ucc_status_t enqueue_sort_messages(const proxy_team_t *team, proxy_record
     for (size_t i = 0; i < count; i++) {
         if (!calls[i].is_transfer)
             continue;
+        record->whole.timeout     = fmax(record->whole.timeout, calls[i].timeout);
         copies[i]                 = *calls[i].call;
         const bool         sends  = copies[i].src.blocks;
         tutti_buffer_t    *buffer = sends ? &copies[i].src : &copies[i].dst;
@@ -263,8 +264,13 @@ static ucc_status_t enqueue_sort_messages(const proxy_team_t *team, proxy_record
             locals[n_locals].call   = &copies[i];
             locals[n_locals++].peer = tutti_layout_local(team->team->layout, calls[i].peer);
         } else {
-            remote->all[remote->count++] = (proxy_message_t){
-                buffer->base, buffer->block_bytes, calls[i].peer, calls[i].tag, sends, i};
+            remote->all[remote->count++] = (proxy_message_t){buffer->base,
+                                                             buffer->block_bytes,
+                                                             calls[i].peer,
+                                                             calls[i].tag,
+                                                             sends,
+                                                             calls[i].timeout,
+                                                             i};
         }
     }
     return enqueue_local_messages(team, record, locals, n_locals);
@@ -276,7 +282,6 @@ static ucc_status_t enqueue_messages(proxy_team_t *team, proxy_record_t *record,
     tutti_call_t        *copies = calloc(count, sizeof(*copies));
     tutti_stream_call_t *locals = calloc(count, sizeof(*locals));
     record->messages.all        = calloc(count, sizeof(*record->messages.all));
-    record->whole.timeout       = INFINITY;
     const ucc_status_t status =
         copies && locals && record->messages.all
             ? enqueue_sort_messages(team, record, calls, count, stream, copies, locals)

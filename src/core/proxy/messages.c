@@ -111,7 +111,8 @@ static ucc_status_t piece_post(piece_t *piece, ucc_team_h twin)
     const tutti_transfer_args_t args    = {.buffer   = piece_head(piece),
                                            .bytes    = sizeof(piece_head_t) + piece->bytes,
                                            .mem_type = UCC_MEMORY_TYPE_HOST,
-                                           .rank     = message->peer};
+                                           .rank     = message->peer,
+                                           .timeout  = message->timeout};
     if (!(piece->request = tutti_request_take(twin)))
         return UCC_ERR_NO_MEMORY;
     const ucc_status_t status = tutti_transfer_read(

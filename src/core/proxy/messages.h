@@ -9,7 +9,8 @@ typedef struct proxy_message {
     size_t   bytes;
     uint32_t peer, tag;
     bool     sends;
-    size_t   number; /* In the caller's order. */
+    double   timeout; /* Of each piece. */
+    size_t   number;  /* In the caller's order. */
 } proxy_message_t;
 
 typedef struct proxy_messages {

@@ -78,6 +78,7 @@ typedef struct proxy_team {
     tutti_request_t     *request;
     size_t               locals_ended;
     double               waiting_since; /* For an eager call's agent, or 0. */
+    double               asking_since;  /* Since a peer has failed the call, or 0. */
     bool                 abort_begun, twin_aborted;
     atomic_bool          failed;
     atomic_bool          stalled; /* Its launches may never end. */

@@ -10,6 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define RUN_ASKING_SECONDS 0.3
+
 void proxy_record_free(proxy_record_t *record)
 {
     proxy_messages_free(&record->messages);
@@ -134,11 +136,24 @@ static ucc_status_t run_test_locals(proxy_team_t *team, bool *moved)
     return UCC_OK;
 }
 
+/* A peer that has failed the call is about to abort the team, and that brings its reason. */
+static ucc_status_t run_test_collective(proxy_team_t *team)
+{
+    const ucc_status_t status = proxy_request_test(team->request);
+    if (status >= 0 || !team->request->culprit)
+        return status;
+    if (team->twin->status != UCC_OK)
+        return tutti_detector_explain(team->twin);
+    if (team->asking_since == 0)
+        team->asking_since = tutti_now();
+    return tutti_now() < team->asking_since + RUN_ASKING_SECONDS ? UCC_INPROGRESS : status;
+}
+
 static ucc_status_t run_test(proxy_team_t *team, bool *moved)
 {
     const ucc_status_t remote =
         team->request
-            ? proxy_request_test(team->request)
+            ? run_test_collective(team)
             : proxy_messages_test(&team->record->messages, team->twin, &team->agent.offload, moved);
     const ucc_status_t local = remote < 0 ? remote : run_test_locals(team, moved);
     return local == UCC_OK ? remote : local;

@@ -115,14 +115,15 @@ bool tutti_proxy_is_busy(ucc_context_h context)
 
 /* ---- The set-up. It takes the lock of the caller's context only for a moment at a time. ---- */
 
-static ucc_status_t team_agree(ucc_team_h team, uint32_t *votes)
+static ucc_status_t team_agree(ucc_team_h team, double seconds, uint32_t *votes)
 {
-    ucc_coll_args_t args    = {.mask      = UCC_COLL_ARGS_FIELD_FLAGS,
-                               .flags     = UCC_COLL_ARGS_FLAG_IN_PLACE | UCC_COLL_ARGS_FLAG_TIMEOUT,
+    ucc_coll_args_t args    = {.mask  = UCC_COLL_ARGS_FIELD_FLAGS,
+                               .flags = UCC_COLL_ARGS_FLAG_IN_PLACE |
+                                        (isinf(seconds) ? 0 : UCC_COLL_ARGS_FLAG_TIMEOUT),
                                .coll_type = UCC_COLL_TYPE_ALLREDUCE,
                                .dst.info  = {votes, 1, UCC_DT_UINT32, UCC_MEMORY_TYPE_HOST},
                                .op        = UCC_OP_BAND,
-                               .timeout   = team->context->settings->setup_timeout};
+                               .timeout   = seconds};
     ucc_coll_req_h  request = NULL;
     ucc_status_t    status  = ucc_collective_init_and_post(&args, &request, team);
     if (status == UCC_OK && (status = tutti_request_wait(request, INFINITY)) != UCC_OK)
@@ -280,14 +281,14 @@ static void team_finish(proxy_team_t *team, uint32_t votes)
     tutti_context_unlock(owner->context);
 }
 
-static ucc_status_t team_set_up(ucc_team_h owner, void *stream)
+static ucc_status_t team_set_up(ucc_team_h owner, void *stream, double seconds)
 {
     proxy_team_t *team   = team_create(owner, stream);
     uint32_t      votes  = team ? TEAM_WORKS : 0;
-    ucc_status_t  status = team_agree(owner, &votes);
+    ucc_status_t  status = team_agree(owner, seconds, &votes);
     if (status == UCC_OK && team && votes & TEAM_WORKS) {
         votes  = team_make_twin(team) == UCC_OK ? team_meet_locally(team, stream) : 0;
-        status = team_agree(owner, &votes);
+        status = team_agree(owner, seconds, &votes);
     }
     if (status == UCC_OK && team && votes & TEAM_WORKS)
         team_finish(team, votes);
@@ -297,10 +298,10 @@ static ucc_status_t team_set_up(ucc_team_h owner, void *stream)
     return status;
 }
 
-ucc_status_t tutti_proxy_open(ucc_team_h owner, void *stream, bool promised)
+ucc_status_t tutti_proxy_open(ucc_team_h owner, void *stream, double seconds, bool promised)
 {
     const ucc_status_t status =
-        owner->proxied || owner->no_proxy ? UCC_OK : team_set_up(owner, stream);
+        owner->proxied || owner->no_proxy ? UCC_OK : team_set_up(owner, stream, seconds);
     if (status != UCC_OK)
         return status;
     if (!owner->proxied)

@@ -124,6 +124,7 @@ typedef struct tutti_transfer_args {
     uint32_t tag;
     ucc_coll_callback_t cb;    /* Optional. */
     int                 exact; /* If set, a receive fails unless its send has just as many bytes. */
+    double              timeout; /* As a collective's, or 0 for none. */
 } tutti_transfer_args_t;
 
 /* These make requests that are posted, tested and finalized as a collective's are. Sends from one
@@ -297,14 +298,14 @@ ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *rin
 
 /* ---- Version 5: enqueued calls between machines ---- */
 
-/* Sets the team up for enqueued calls, in the stream's CUDA context, and waits until that is done.
- * Every rank calls it, also one without a GPU, in the same place among the team's collectives. If
- * one cannot, all get UCC_ERR_NOT_SUPPORTED, with nothing printed.
+/* Sets the team up for enqueued calls, in the stream's CUDA context, and waits for up to `seconds`
+ * for that. Every rank calls it, also one without a GPU, in the same place among the team's
+ * collectives. If one cannot, all get UCC_ERR_NOT_SUPPORTED, with nothing printed.
  *
  * On a team that spans machines or has more than 8 ranks, all ranks enqueue a collective or none
  * does. With this call the ranks promise that, so tutti_request_prepare advises it from then on.
  * Without it, the first tutti_requests_enqueue sets such a team up, and waits for all its ranks. */
-ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream);
+ucc_status_t tutti_team_open_streams(ucc_team_h team, void *stream, double seconds);
 
 #pragma GCC visibility pop
 END_C_DECLS

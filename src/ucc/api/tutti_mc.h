@@ -120,7 +120,7 @@ typedef struct tutti_gpu_place {
     bool     shares_gpu; /* Other processes' kernels can run beside its own: it is under MPS. */
 } tutti_gpu_place_t;
 
-/* An allocation that has TUTTI_SHARE_HANDLE, on its way to a peer. */
+/* A launcher's region, on its way to a peer. */
 typedef struct tutti_gpu_handle {
     uint64_t base, bytes[8];
 } tutti_gpu_handle_t;
@@ -129,7 +129,8 @@ typedef struct tutti_launcher_attr {
     tutti_gpu_place_t  place;
     tutti_gpu_handle_t region;
     uint64_t           ended;  /* Where kernels find the word that it was opened with. */
-    void              *stream; /* One of its own. */
+    void              *stream; /* One of its own, */
+    tutti_queue_t     *queue;  /* and a queue in its context, to share and map ranges. */
 } tutti_launcher_attr_t;
 
 typedef enum { TUTTI_KERNEL_COLLECTIVE, TUTTI_KERNEL_TRANSFERS, TUTTI_KERNELS } tutti_kernel_t;
@@ -146,12 +147,9 @@ typedef struct tutti_launcher_ops {
     ucc_status_t (*alloc)(tutti_launcher_t *launcher, size_t bytes, bool pinned, void **address);
     bool (*reaches)(const tutti_launcher_t *launcher, const tutti_mem_attr_t *attr);
 
-    /* A failure of the next two is logged at the info level only. */
-    ucc_status_t (*share)(tutti_launcher_t *launcher, void *base, tutti_gpu_handle_t *handle);
+    /* Maps a peer's region until `close`. A failure is logged at the info level only. */
     ucc_status_t (*map)(tutti_launcher_t *launcher, const tutti_gpu_place_t *owner,
                         const tutti_gpu_handle_t *handle, uint64_t *address);
-    /* It may wait for the process's streams. `close` unmaps what is left. */
-    void (*unmap)(tutti_launcher_t *launcher, uint64_t address);
 
     /* A launcher answers tutti_unusable() for a stream of another context than its own. */
     ucc_status_t (*captures)(tutti_launcher_t *launcher, void *stream, bool *captures);

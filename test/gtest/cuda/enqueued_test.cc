@@ -51,6 +51,39 @@ TEST_P(CudaEnqueued, EveryCollectiveIsRight)
     }
 }
 
+/* A capture waits until peers have mapped its buffers. */
+TEST(CudaEnqueuedMappings, CoverStitchedRangesAndHundredsOfBuffersAndGoWithThem)
+{
+    ONLY_ON_THE_DOUBLE("count its objects");
+    Job job = gpu_job(2).env("CUDA_DOUBLE_MPS", "1");
+    run_on_gpu(job, [](Rank &rank) {
+        const size_t          bytes = 3 << 20;
+        std::vector<buffer_t> buffers;
+        set_up(rank);
+        const unsigned objects = DRIVER(cuda_double_objects)();
+        const unsigned handles = DRIVER(cuda_double_calls)("cuIpcOpenMemHandle");
+        for (unsigned k = 0; k < 300; k++)
+            buffers.push_back(
+                buffer_alloc(k ? BUFFER_CUDA : BUFFER_CUDA_STITCHED, k ? 1 << 20 : bytes));
+        {
+            const Graph graph([&] {
+                for (const buffer_t &buffer : buffers)
+                    ASSERT_OK(enqueue(rank.world, {.coll_type = UCC_COLL_TYPE_BCAST,
+                                                   .src = {{buffer.data, buffer.bytes, UCC_DT_UINT8,
+                                                            UCC_MEMORY_TYPE_CUDA}}}));
+            });
+        }
+        rank.meet();
+        EXPECT_EQ(handles + 299, DRIVER(cuda_double_calls)("cuIpcOpenMemHandle"));
+        EXPECT_GT(DRIVER(cuda_double_calls)("cuMemImportFromShareableHandle"), 1U);
+        for (buffer_t &buffer : buffers)
+            buffer_free(&buffer);
+        while (DRIVER(cuda_double_objects)() > objects)
+            rank.poll_for(0.01);
+        rank.meet();
+    });
+}
+
 TEST_P(CudaEnqueued, TakesEveryKindOfMemoryAndRanksMayDiffer)
 {
     run(job(2), [](Rank &rank) {

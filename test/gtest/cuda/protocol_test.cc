@@ -263,11 +263,12 @@ struct Call {
     {
         const gpu_team_t team = on.team_of(rank);
         gpu_call_t       call;
-        const unsigned   blocks = cuda_describe_collective(&call, &team, on.channels, &calls[rank]);
-        call.signature[0]       = type;
-        call.signature[1]       = count;
-        call.timeout            = timeout;
-        call.mapped             = path != UNMAPPED && !call.small;
+        const unsigned   blocks =
+            cuda_describe_collective(&call, &team, on.channels, on.take_turns, &calls[rank]);
+        call.signature[0] = type;
+        call.signature[1] = count;
+        call.timeout      = timeout;
+        call.mapped       = path != UNMAPPED && !call.small;
         for (unsigned p = 0; p < on.size; p++) {
             call.peer_src[p] = call.send[p].address;
             call.peer_dst[p] = call.recv[p].address;

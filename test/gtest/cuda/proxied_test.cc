@@ -230,7 +230,7 @@ TEST_F(CudaProxied, AGroupOfSendsToLocalAndRemotePeersReplays)
 {
     run(job({0, 0, 1}), [](Rank &rank) {
         Exchange exchange(rank, {0, 1, 2}, {0, 5, 70001, 2700000, 8, 4096});
-        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream()));
+        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
         exchange.check_replays(rank);
     });
 }
@@ -239,7 +239,7 @@ TEST_F(CudaProxied, OnceTheTeamIsOpenSendsNeedOnlyTheirTwoRanks)
 {
     run(job({0, 0, 1}), [](Rank &rank) {
         Exchange exchange(rank, rank.id == 1 ? Members{} : Members{2 - rank.id}, {600000});
-        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream()));
+        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
         exchange.check_replays(rank);
     });
 }
@@ -343,7 +343,7 @@ TEST_F(CudaProxied, ATeamThatIsDestroyedEndsItsCallsFirst)
         GpuMemory  memory;
         Team       team = rank.make_team({0, 1, 2, 3});
         Collective call(large_sum, team, memory, memory);
-        ASSERT_OK(tutti_team_open_streams(team.handle, own_stream()));
+        ASSERT_OK(tutti_team_open_streams(team.handle, own_stream(), INFINITY));
         const Obstacle kernel;
         ASSERT_OK(enqueue(team, call.args));
         ASSERT_OK(rank.destroy_team(team));
@@ -371,7 +371,7 @@ TEST_F(CudaProxied, EnqueueingIsAdvisedOnlyOnceAllRanksHavePromisedIt)
         EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
         set_up(rank);
         EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
-        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream()));
+        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
         EXPECT_EQ(TUTTI_ADVICE_ENQUEUE, advice_for_barrier(rank));
     });
 }
@@ -380,7 +380,7 @@ TEST_F(CudaProxied, RanksThatTakeTurnsOnOneMachineHaveAllPost)
 {
     ONLY_ON_THE_DOUBLE("choose how the ranks stand");
     run(job({0, 0, 1}).env("CUDA_DOUBLE_MPS", "0"), [](Rank &rank) {
-        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream()));
+        ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
         EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
     });
 }
@@ -390,7 +390,8 @@ TEST_F(CudaProxied, ARankWithoutAGpuLeavesTheTeamAsItWasOnAll)
     Job without = job({0, 0, 1});
     without.run([](Rank &rank) {
         ASSERT_STREQ(nullptr, rank.id == 2 ? nullptr : gpu_open(static_cast<int>(rank.id)));
-        EXPECT_EQ(UCC_ERR_NOT_SUPPORTED, tutti_team_open_streams(rank.world.handle, nullptr));
+        EXPECT_EQ(UCC_ERR_NOT_SUPPORTED,
+                  tutti_team_open_streams(rank.world.handle, nullptr, INFINITY));
         EXPECT_TRUE(mentions(tutti_last_error(), {"has no GPU"}));
         check(rank, rank.world, small_sum);
     });

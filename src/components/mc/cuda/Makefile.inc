@@ -24,6 +24,8 @@ lib_ucc_libucc_mc_cuda_so_SOURCES = \
 	src/components/mc/cuda/queue.c \
 	src/components/mc/cuda/share.c \
 	src/components/mc/cuda/staging.c \
+	src/components/mc/cuda/vmm.c \
+	src/components/mc/cuda/vmm.h \
 	$(cuda_kernel_sources)
 lib_ucc_libucc_mc_cuda_so_LDADD   = $(LIBUCC) -ldl
 lib_ucc_libucc_mc_cuda_so_LDFLAGS = $(LINK_PLUGIN)

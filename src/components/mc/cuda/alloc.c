@@ -1,5 +1,6 @@
 /* Allocates GPU memory that peers and network cards can reach. */
 #include "components/mc/cuda/memory.h"
+#include "components/mc/cuda/vmm.h"
 
 #include <sys/param.h>
 
@@ -26,48 +27,6 @@ static ucc_status_t alloc_plain(ucc_memory_type_t type, size_t bytes, CUdevicept
     return status;
 }
 
-ucc_status_t cuda_map_piece(CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle,
-                            int device, bool quiet)
-{
-    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device},
-                                    CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    ucc_status_t          status =
-        cuda_status("cuMemMap", cuda_driver.cuMemMap(address, bytes, 0, handle, 0), quiet);
-    if (status != UCC_OK)
-        return status;
-    status = cuda_status("cuMemSetAccess", cuda_driver.cuMemSetAccess(address, bytes, &access, 1),
-                         quiet);
-    if (status != UCC_OK)
-        cuda_driver.cuMemUnmap(address, bytes);
-    return status;
-}
-
-/* The driver refuses SYNC_MEMOPS on this kind of memory. */
-static ucc_status_t alloc_vmm(int device, size_t bytes, CUdeviceptr *address)
-{
-    const CUmemAllocationProp property = {
-        .type                 = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-        .location             = {CU_MEM_LOCATION_TYPE_DEVICE, device},
-        .allocFlags.gpuDirectRDMACapable =
-            cuda_device_has(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
-    };
-    CUmemGenericAllocationHandle handle;
-    size_t                       unit;
-    ucc_status_t                 status = CUDA_CALL(cuMemGetAllocationGranularity, &unit, &property,
-                                                    CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    if (status != UCC_OK)
-        return status;
-    bytes = roundup(bytes, unit);
-    if ((status = CUDA_CALL(cuMemCreate, &handle, bytes, &property, 0)) != UCC_OK)
-        return status;
-    if ((status = CUDA_CALL(cuMemAddressReserve, address, bytes, unit, 0, 0)) == UCC_OK &&
-        (status = cuda_map_piece(*address, bytes, handle, device, false)) != UCC_OK)
-        cuda_driver.cuMemAddressFree(*address, bytes);
-    cuda_driver.cuMemRelease(handle); /* A mapping keeps the memory. */
-    return status;
-}
-
 ucc_status_t cuda_alloc_in(cuda_context_t *context, ucc_memory_type_t type, size_t bytes,
                            void **address)
 {
@@ -76,7 +35,7 @@ ucc_status_t cuda_alloc_in(cuda_context_t *context, ucc_memory_type_t type, size
     CUdeviceptr               start = 0;
     const CUstreamCaptureMode mode  = cuda_context_enter(context);
     const ucc_status_t status = type == UCC_MEMORY_TYPE_CUDA && cuda_allocator == CUDA_ALLOCATOR_VMM
-                                    ? alloc_vmm(context->device, bytes, &start)
+                                    ? cuda_vmm_alloc(context->device, bytes, &start)
                                     : alloc_plain(type, bytes, &start);
     cuda_context_leave(mode);
     *address = status == UCC_OK ? cuda_pointer(start) : NULL;
@@ -95,8 +54,7 @@ void cuda_free(ucc_memory_type_t type, void *address)
     const cuda_allocation_t allocation = cuda_allocation_at((CUdeviceptr)address);
     cuda_context_t         *context;
     if (allocation.kind == CUDA_VMM) {
-        cuda_driver.cuMemUnmap(allocation.base, allocation.bytes);
-        cuda_driver.cuMemAddressFree(allocation.base, allocation.bytes);
+        cuda_vmm_free(allocation.base);
     } else if (cuda_on_gpu(&allocation) &&
                cuda_context_find(allocation.context, allocation.device, &context) == UCC_OK) {
         cuda_context_release(context, cuda_release_memory, allocation.base);

@@ -1,4 +1,4 @@
-/* Lets a launcher's kernels reach its peers' memory: by an IPC handle, or within a process by its
+/* Lets a launcher's kernels reach its peers' regions: by an IPC handle, or within a process by its
  * address. An address keeps no memory alive, so the regions of a process count their users. */
 #include "components/mc/cuda/launcher.h"
 
@@ -72,13 +72,11 @@ static void region_drop(cuda_region_t *region)
     }
 }
 
-ucc_status_t cuda_launcher_share(tutti_launcher_t *launcher, void *base, tutti_gpu_handle_t *handle)
+ucc_status_t cuda_region_share(CUdeviceptr region, tutti_gpu_handle_t *handle)
 {
-    CUipcMemHandle            ipc    = {0};
-    const CUstreamCaptureMode mode   = cuda_context_enter(launcher->context);
-    const ucc_status_t        status = CUDA_TRY(cuIpcGetMemHandle, &ipc, (CUdeviceptr)base);
-    cuda_context_leave(mode);
-    handle->base = (uintptr_t)base;
+    CUipcMemHandle     ipc    = {0};
+    const ucc_status_t status = CUDA_TRY(cuIpcGetMemHandle, &ipc, region);
+    handle->base              = region;
     memcpy(handle->bytes, &ipc, sizeof(ipc));
     return status;
 }
@@ -133,18 +131,6 @@ static void import_free(const tutti_launcher_t *launcher, cuda_import_t *import)
     else
         cuda_context_release(launcher->context, import_close_handle, import->address);
     free(import);
-}
-
-void cuda_launcher_unmap(tutti_launcher_t *launcher, uint64_t address)
-{
-    cuda_import_t *import;
-    LIST_FOREACH (import, &launcher->imports, entry) {
-        if (import->address == address) {
-            LIST_REMOVE(import, entry);
-            import_free(launcher, import);
-            return;
-        }
-    }
 }
 
 void cuda_imports_free(tutti_launcher_t *launcher)

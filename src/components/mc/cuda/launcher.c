@@ -115,7 +115,7 @@ static ucc_status_t launcher_open(void *stream, uint64_t *ended, size_t region_b
     if ((status = cuda_queue_open(&home, ended, &launcher->queue, &launcher->place.device)) ==
             UCC_OK &&
         (status = launcher_set_up(launcher, region_bytes, &region)) == UCC_OK)
-        status = cuda_launcher_share(launcher, cuda_pointer(region), &attr->region);
+        status = cuda_region_share(region, &attr->region);
     cuda_context_leave(mode);
     if (status != UCC_OK) {
         launcher_close(launcher);
@@ -124,6 +124,7 @@ static ucc_status_t launcher_open(void *stream, uint64_t *ended, size_t region_b
     attr->place  = launcher->place;
     attr->ended  = cuda_queue_on_device(launcher->queue, ended);
     attr->stream = launcher->queue->stream;
+    attr->queue  = launcher->queue;
     *opened      = launcher;
     return UCC_OK;
 }
@@ -241,9 +242,7 @@ const tutti_launcher_ops_t cuda_launcher_ops = {
     .close    = launcher_close,
     .alloc    = launcher_alloc,
     .reaches  = launcher_reaches,
-    .share    = cuda_launcher_share,
     .map      = cuda_launcher_map,
-    .unmap    = cuda_launcher_unmap,
     .captures = launcher_captures,
     .launch   = launcher_launch,
     .mark     = launcher_mark,

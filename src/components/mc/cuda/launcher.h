@@ -27,11 +27,9 @@ extern const tutti_launcher_ops_t cuda_launcher_ops;
 /* The calls that are no entries are made inside the context. */
 
 ucc_status_t cuda_region_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address);
-ucc_status_t cuda_launcher_share(tutti_launcher_t *launcher, void *base,
-                                 tutti_gpu_handle_t *handle);
+ucc_status_t cuda_region_share(CUdeviceptr region, tutti_gpu_handle_t *handle);
 ucc_status_t cuda_launcher_map(tutti_launcher_t *launcher, const tutti_gpu_place_t *owner,
                                const tutti_gpu_handle_t *handle, uint64_t *address);
-void         cuda_launcher_unmap(tutti_launcher_t *launcher, uint64_t address);
 void         cuda_imports_free(tutti_launcher_t *launcher);
 
 ucc_status_t cuda_pinned_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address);

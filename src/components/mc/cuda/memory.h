@@ -14,10 +14,6 @@ ucc_status_t cuda_alloc_in(cuda_context_t *context, ucc_memory_type_t type, size
 void         cuda_free(ucc_memory_type_t type, void *address);
 void         cuda_release_memory(CUdeviceptr address, bool alive);
 
-/* Maps `handle` at `address` for `device` to read and write. A failure leaves nothing mapped. */
-ucc_status_t cuda_map_piece(CUdeviceptr address, size_t bytes, CUmemGenericAllocationHandle handle,
-                            int device, bool quiet);
-
 ucc_status_t cuda_copy(void *dst, const void *src, size_t bytes, unsigned flags);
 
 #endif

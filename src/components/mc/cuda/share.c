@@ -1,5 +1,6 @@
 /* Hands GPU memory to other processes: plain memory by an IPC handle, VMM memory piece by piece. */
 #include "components/mc/cuda/gpu.h"
+#include "components/mc/cuda/vmm.h"
 
 #include <string.h>
 #include <unistd.h>

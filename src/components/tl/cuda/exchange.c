@@ -80,19 +80,6 @@ static void exchange_offer_piece(cuda_team_t *team)
     }
 }
 
-/* Descriptors with an older stamp are left over from a call that failed. */
-static ucc_status_t exchange_receive_fd(const cuda_team_t *team, uint32_t rank, int *fd)
-{
-    for (;;) {
-        uint64_t           stamp;
-        const ucc_status_t status =
-            tutti_fd_recv(team->params, rank, EXCHANGE_FD_KEY, fd, &stamp, sizeof(stamp));
-        if (status != UCC_OK || stamp == cuda_stamp(team, team->exchange.round))
-            return status;
-        close(*fd);
-    }
-}
-
 /* Returns false while the piece's descriptor is still on its way. */
 static bool exchange_take_piece(cuda_team_t *team, uint32_t rank)
 {
@@ -102,7 +89,10 @@ static bool exchange_take_piece(cuda_team_t *team, uint32_t rank)
     if (slot == CUDA_NO_SLOT)
         return true;
     const bool   has_fd = piece.fd >= 0;
-    ucc_status_t status = has_fd ? exchange_receive_fd(team, rank, &piece.fd) : UCC_OK;
+    ucc_status_t status = has_fd
+                              ? cuda_receive_fd(team->params, rank, EXCHANGE_FD_KEY,
+                                                cuda_stamp(team, team->exchange.round), &piece.fd)
+                              : UCC_OK;
     if (status == UCC_INPROGRESS)
         return false;
     if (status == UCC_OK) {

@@ -4,18 +4,41 @@
  * mapping keeps freed memory from going back to the GPU, so the owner looks for freed ranges. */
 #include "components/tl/cuda/ranges.h"
 
-#define RANGES_SWEEP_SECONDS 0.02
+#include <sys/param.h>
+#include <unistd.h>
 
-static bool range_same(const tutti_mem_attr_t *a, const tutti_mem_attr_t *b)
+/* A sweep asks the driver about each range, so many make it rarer. */
+#define RANGES_SWEEP_SECONDS 0.02
+#define RANGES_A_SWEEP       256
+
+double cuda_sweep_seconds(unsigned ranges)
 {
-    return a->id == b->id && a->base == b->base && a->bytes == b->bytes;
+    const unsigned sweeps = 1 + ranges / RANGES_A_SWEEP;
+    return RANGES_SWEEP_SECONDS * sweeps;
+}
+
+bool cuda_range_exists(const cuda_context_t *context, const tutti_mem_attr_t *range)
+{
+    tutti_mem_attr_t now;
+    return context->mc->query(range->base, range->bytes, &now) == UCC_OK &&
+           cuda_range_same(range, &now);
+}
+
+/* Descriptors with another stamp are left over from an attempt that failed. */
+ucc_status_t cuda_receive_fd(const tutti_tl_team_params_t *params, uint32_t rank, uint64_t key,
+                             uint64_t stamp, int *fd)
+{
+    for (;; close(*fd)) {
+        uint64_t           its;
+        const ucc_status_t status = tutti_fd_recv(params, rank, key, fd, &its, sizeof(its));
+        if (status != UCC_OK || its == stamp)
+            return status;
+    }
 }
 
 void cuda_export_set_live(cuda_team_t *team, unsigned slot, bool live)
 {
-    uint64_t      *word = &team->own->live[slot / 64];
-    const uint64_t bit  = 1ULL << slot % 64;
-    cuda_store(word, live ? *word | bit : *word & ~bit);
+    cuda_slot_set(team->own->live, slot, live);
 }
 
 static void range_retire(cuda_team_t *team, unsigned slot)
@@ -28,9 +51,7 @@ static void range_sweep_exports(cuda_team_t *team)
 {
     for (unsigned slot = 0; slot < team->n_exports; slot++) {
         const tutti_mem_attr_t *range = &team->exports[slot].range;
-        tutti_mem_attr_t        now;
-        if (range->pieces && (team->context->mc->query(range->base, range->bytes, &now) != UCC_OK ||
-                              !range_same(range, &now)))
+        if (range->pieces && !cuda_range_exists(team->context, range))
             range_retire(team, slot);
     }
 }
@@ -49,9 +70,13 @@ void cuda_ranges_sweep(cuda_context_t *context)
 
 void cuda_ranges_sweep_if_due(cuda_context_t *context, double now)
 {
+    const cuda_team_t *team;
+    unsigned           ranges = 0;
     if (now < context->sweep_at)
         return;
-    context->sweep_at = now + RANGES_SWEEP_SECONDS;
+    LIST_FOREACH (team, &context->teams, entry)
+        ranges += team->n_exports;
+    context->sweep_at = now + cuda_sweep_seconds(ranges);
     cuda_ranges_sweep(context);
 }
 
@@ -59,7 +84,7 @@ void cuda_ranges_sweep_if_due(cuda_context_t *context, double now)
 static unsigned range_spare_slot(cuda_team_t *team)
 {
     unsigned oldest = 0;
-    for (unsigned slot = 0; slot < CUDA_SLOTS; slot++)
+    for (unsigned slot = 0; slot < MIN(team->n_exports + 1, CUDA_SLOTS); slot++)
         if (team->exports[slot].used < team->exports[oldest].used)
             oldest = slot;
     range_retire(team, oldest);
@@ -71,7 +96,7 @@ static unsigned range_spare_slot(cuda_team_t *team)
 uint16_t cuda_export_find(cuda_team_t *team, const tutti_mem_attr_t *range, uint64_t seq)
 {
     unsigned slot = 0;
-    while (slot < team->n_exports && !range_same(&team->exports[slot].range, range))
+    while (slot < team->n_exports && !cuda_range_same(&team->exports[slot].range, range))
         slot++;
     if (slot == team->n_exports) {
         cuda_ranges_sweep(team->context);

@@ -14,7 +14,7 @@
 #include <sys/queue.h>
 
 #define CUDA_MAX_RANKS  64
-#define CUDA_SLOTS      256 /* Ranges of one rank that its peers keep mapped. */
+#define CUDA_SLOTS      4096 /* Ranges of one rank that its peers keep mapped. */
 #define CUDA_SLOT_WORDS (CUDA_SLOTS / 64)
 #define CUDA_NO_SLOT    UINT16_MAX
 #define CUDA_EVERYONE   255U /* In place of a rank. */
@@ -249,6 +249,18 @@ static inline uint64_t cuda_load(const uint64_t *counter)
 static inline void cuda_store(uint64_t *counter, uint64_t value)
 {
     __atomic_store_n(counter, value, __ATOMIC_RELEASE);
+}
+
+/* A set of slots that has one writer. */
+static inline void cuda_slot_set(uint64_t set[CUDA_SLOT_WORDS], unsigned slot, bool in)
+{
+    const uint64_t bit = 1ULL << slot % 64;
+    cuda_store(&set[slot / 64], in ? set[slot / 64] | bit : set[slot / 64] & ~bit);
+}
+
+static inline bool cuda_slot_is_set(const uint64_t set[CUDA_SLOT_WORDS], unsigned slot)
+{
+    return cuda_load(&set[slot / 64]) >> slot % 64 & 1;
 }
 
 /* Numbers the steps of the current call, so that counters only grow. */

@@ -3,6 +3,7 @@
  * The first round carries a header, which shows whether the ranks agree. Then:
  *
  *   small      The data has come in packets with the header, and the call ends.
+ *   one slot   The same, but the data has come in the slots, behind a fence.
  *   direct     All buffers are mapped. Each rank does its share on them, and a second round ends
  * it. in slots   The data passes through the regions, a slot's worth in each round.
  *
@@ -168,6 +169,21 @@ private:
                 get<1>(header(team.rank, p), &word, p);
             if (reads)
                 Machine::fence(team.one_gpu);
+        });
+        return end_round();
+    }
+
+    /* The same as a call's first round. */
+    PROTOCOL_FN bool meet_with_headers()
+    {
+        round++;
+        for_ranks([&](unsigned p) {
+            Machine::fence(team.one_gpu);
+            send_header<GPU_HEADER_MOST>(p);
+        });
+        for_ranks([&](unsigned p) {
+            receive_header<GPU_HEADER_MOST>(p);
+            Machine::fence(team.one_gpu);
         });
         return end_round();
     }
@@ -362,6 +378,8 @@ private:
     {
         if (call.phase == GPU_BEFORE_GATE)
             return offer();
+        if (call.one_slot)
+            return run_in_slots(1);
         round++;
         close_gate();
         if (call.phase == GPU_AFTER_GATE &&
@@ -420,12 +438,9 @@ private:
         for (uint64_t at = 0; at < most + (call.forwards ? step : 0); at += step) {
             copy_each([&](unsigned p) {
                 const gpu_range_t input = cut(part(call.send[p]), at, step);
-                if (p != me)
-                    return Copy{slot(p, me, round + 1), input.address, input.bytes};
-                return Copy{part(call.recv[p].address, call.send[p].bytes).address + at,
-                            input.address, call.moves ? input.bytes : 0};
+                return p == me ? Copy{} : Copy{slot(p, me, round + 1), input.address, input.bytes};
             });
-            if (!meet(true))
+            if (!(call.one_slot ? meet_with_headers() : meet(true)))
                 return false;
             if (!call.moves) {
                 describe_job(
@@ -441,13 +456,15 @@ private:
                 Move::run(shared, call);
             }
             copy_each([&](unsigned p) {
-                if (p == me || !(call.moves || at))
+                if (!call.moves && (p == me || !at))
                     return Copy{};
                 const gpu_range_t output =
                     call.moves ? cut(part(call.recv[p].address, shared.headers[p][GPU_HEADER_SENT]),
                                      at, step)
                                : cut(part(call.recv[p]), at - step, step);
-                return Copy{output.address, slot(me, p, round) + (call.moves ? 0 : step),
+                return Copy{output.address,
+                            p == me ? part(call.send[p]).address + at
+                                    : slot(me, p, round) + (call.moves ? 0 : step),
                             output.bytes};
             });
         }

@@ -65,13 +65,11 @@ bool cuda_group_destroy(cuda_group_t *group, bool force)
         LIST_FOREACH (other, &group->context->groups, entry)
             if (force)
                 other->stop_at = MIN(other->stop_at, tutti_now() + CONNECT_CLOSING_SECONDS);
+        group->ops->drain(group->launcher);
+        cuda_registry_close(group);
         group->ops->close(group->launcher);
         cuda_monitor_stop(group);
         LIST_REMOVE(group, entry);
-        free(group->registry);
-        for (unsigned slot = 0; slot < CUDA_REGISTRATIONS; slot++)
-            __atomic_fetch_add(&group->own->generations[slot], 1, __ATOMIC_RELAXED);
-        cuda_store(&group->own->retired, group->own->retired + 1);
     }
     if (group)
         cuda_store(&group->own->closed, true);

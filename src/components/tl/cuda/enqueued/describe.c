@@ -198,8 +198,17 @@ static void describe_reduction(gpu_call_t *described, const tutti_call_t *call)
     described->share         = described->send[call->rank].bytes;
 }
 
+#include <stdlib.h>
+static size_t describe_one_slot_bytes(const tutti_call_t *call)
+{
+    static long x = -1;
+    if (x < 0)
+        x = getenv("X_SLOT") ? atol(getenv("X_SLOT")) : 128 << 10;
+    return call->size ? x : 0;
+}
+
 unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team, unsigned channels,
-                                  const tutti_call_t *call)
+                                  bool takes_turns, const tutti_call_t *call)
 {
     const bool private_counts = call->type & DESCRIBE_PRIVATE_COUNTS;
     *described =
@@ -224,6 +233,12 @@ unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team,
         described->part = cuda_part_grains(described->most, channels) * GPU_GRAIN;
         return channels;
     }
+    described->one_slot =
+        !takes_turns && !private_counts &&
+        described->most <= MIN((size_t)channels * team->slot_bytes, describe_one_slot_bytes(call));
+    if (described->one_slot)
+        return describe_channels(described->most, MIN(DESCRIBE_LARGE_PART, team->slot_bytes),
+                                 channels);
     if (call->type & DESCRIBE_WHOLE_BLOCK)
         describe_shares(described, call);
     return private_counts ? channels

@@ -14,7 +14,7 @@ void cuda_lay_out(gpu_team_t *team, unsigned channels);
 
 /* Fills all but the timeout, the signature and what depends on mappings. Returns the blocks. */
 unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team, unsigned channels,
-                                  const tutti_call_t *call);
+                                  bool takes_turns, const tutti_call_t *call);
 
 /* The blocks with which one rank does a large call for all. */
 unsigned cuda_worker_blocks(const gpu_call_t *described, unsigned multiprocessors);

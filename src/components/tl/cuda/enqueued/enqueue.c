@@ -101,13 +101,13 @@ static unsigned enqueue_describe(const cuda_group_t *group, const tutti_call_t *
 {
     gpu_team_t team = group->gpu;
     team.one_gpu    = group->one_gpu;
-    return cuda_describe_collective(described, &team, group->channels, call);
+    return cuda_describe_collective(described, &team, group->channels, group->takes_turns, call);
 }
 
 /* In place, peers would overwrite an alltoall's blocks before we have read them. */
 static bool enqueue_can_go_direct(const tutti_call_t *call, const gpu_call_t *described)
 {
-    return !described->small &&
+    return !described->small && !described->one_slot &&
            !(call->in_place && call->type & (UCC_COLL_TYPE_ALLTOALL | UCC_COLL_TYPE_ALLTOALLV));
 }
 

@@ -12,8 +12,7 @@
 
 #include <stdatomic.h>
 
-#define CUDA_REGISTRATIONS 256 /* Of one rank's allocations. */
-#define CUDA_REASON_BYTES  240
+#define CUDA_REASON_BYTES 240
 /* With the other blocks of a proxied call's kernel, these stay below 32. */
 #define CUDA_PROXIED_CHANNELS 16U
 #define CUDA_LEDGER_CALLS     512 /* A rank enqueues no further ahead of the hosts of its peers. */
@@ -33,13 +32,14 @@ typedef struct cuda_member {
 
     /* Its last request that the `asked` peers map an allocation, and the last that each has got. */
     _Alignas(64) uint64_t offer;
-    uint64_t           offers[GPU_MAX_RANKS];
-    uint32_t           asked;
-    uint16_t           slot, generation;
-    tutti_gpu_handle_t handle;
-    uint64_t           answered[GPU_MAX_RANKS], answers[GPU_MAX_RANKS]; /* Its own, by owner. */
-    uint64_t           retired;                         /* Counts the changes of the next. */
-    uint16_t           generations[CUDA_REGISTRATIONS]; /* Rises when the allocation is freed. */
+    uint64_t      offers[GPU_MAX_RANKS];
+    uint32_t      asked, slot;
+    tutti_piece_t piece;
+    uint64_t      retired;               /* Counts the times that it has taken a slot out of */
+    uint64_t      live[CUDA_SLOT_WORDS]; /* those that its peers should keep mapped. */
+    /* By owner: the last offer that it has got, the address or 0, and the last `retired` that it
+     * has followed. */
+    uint64_t answered[GPU_MAX_RANKS], answers[GPU_MAX_RANKS], swept[GPU_MAX_RANKS];
 
     char reason[CUDA_REASON_BYTES]; /* Of its abort. */
 } cuda_member_t;
@@ -51,20 +51,16 @@ typedef struct cuda_registration {
     uint64_t         addresses[GPU_MAX_RANKS];
     unsigned         wanted, answered;
     double           wanted_at;
+    uint64_t         retired; /* Of an empty slot: the count at which it became so. */
 } cuda_registration_t;
 
-typedef struct cuda_peer_mapping {
-    uint64_t address;
-    uint16_t generation;
-} cuda_peer_mapping_t;
-
+/* Only as much of it is touched as is used. */
 typedef struct cuda_registry {
-    cuda_registration_t slots[CUDA_REGISTRATIONS];
-    unsigned            n_slots; /* None past these has been used. */
+    unsigned            n_slots, n_mappings[GPU_MAX_RANKS]; /* None past these has been used. */
     bool                offering, pending;
     double              sweep_at;
-    uint64_t swept[GPU_MAX_RANKS]; /* Each peer's `retired`, as far as we have followed. */
-    cuda_peer_mapping_t mappings[GPU_MAX_RANKS][CUDA_REGISTRATIONS];
+    cuda_registration_t slots[CUDA_SLOTS];
+    tutti_mapping_t     mappings[GPU_MAX_RANKS][CUDA_SLOTS];
 } cuda_registry_t;
 
 typedef struct cuda_group {
@@ -138,12 +134,13 @@ ucc_status_t cuda_group_connect(cuda_group_t *group, unsigned ranks, void *strea
 
 /* ---- registry.c ---- */
 
-/* Finds the range's allocation, and asks `ranks` to map it if they have not. NULL if it has none.
- */
+/* Asks `ranks` to map the range if they have not. NULL if it cannot be mapped. */
 const cuda_registration_t *cuda_register(cuda_group_t *group, const tutti_mem_attr_t *range,
                                          unsigned ranks);
 /* Passes on our requests, answers those of peers, and if `idle` lets go of freed memory. */
 void cuda_registry_progress(cuda_group_t *group, bool idle);
+/* Once no kernel of ours runs any more. */
+void cuda_registry_close(cuda_group_t *group);
 
 /* ---- ledger.c, with two entries of tutti_tl_t ---- */
 
