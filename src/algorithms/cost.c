@@ -36,7 +36,7 @@ const tutti_link_t *tutti_link(tutti_net_t net)
                                         .per_message  = 6000000,
                                         .per_byte     = 600,
                                         .eager_bytes  = 16 << 20, /* Other lanes hide the trip. */
-                                        .cached_bytes = 256 << 10,
+                                        .cached_bytes = 512 << 10,
                                         .reduce_per_byte = 40,
                                         .copy_per_byte   = 100,
                                         .overlaps        = true},
@@ -80,7 +80,7 @@ static void cost_messages(tutti_cost_t *cost, uint64_t rounds, uint64_t fan, siz
     /* A transport starts with a round trip from the length at which its copies would cost as much,
      * so that cost grows smoothly. It is counted in sixteenths of a trip. */
     const uint64_t trips = 16 + 32 * MIN(bytes, link->eager_bytes) / link->eager_bytes;
-    /* Over TCP, an allreduce of 8 MiB takes 9 ms in messages of 256 KiB, and 12 in longer ones. */
+    /* Over TCP, a reduce_scatter of 32 MiB takes a tenth more in messages of 1 MiB than of half. */
     const uint64_t spilt = bytes > link->cached_bytes ? (bytes - link->cached_bytes) / 2 : 0;
     const uint64_t work =
         fan * (ends * trips * link->per_message / 16 + (bytes + spilt) * link->per_byte);

@@ -129,6 +129,17 @@ int tutti_tcp_connect(const struct in6_addr *from, const tutti_tcp_address_t *to
     return -1;
 }
 
+int tutti_tcp_listen(tutti_tcp_address_t *address)
+{
+    const tcp_name_t name = tcp_name(&(tutti_tcp_address_t){address->host, 0});
+    const int        fd = socket(name.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || (bind(fd, &name.any, sizeof(name)) == 0 && listen(fd, SOMAXCONN) == 0 &&
+                   tutti_tcp_local_address(fd, address)))
+        return fd;
+    close(fd);
+    return -1;
+}
+
 static bool tcp_set(int fd, int level, int option, int value)
 {
     return setsockopt(fd, level, option, &value, sizeof(value)) == 0;

@@ -54,6 +54,10 @@ void tutti_tcp_print(const struct in6_addr *host, char name[TUTTI_TCP_NAME_BYTES
 /* Returns a socket that has started to connect from that address of ours, or -1 with errno. */
 int tutti_tcp_connect(const struct in6_addr *from, const tutti_tcp_address_t *to);
 
+/* Returns a socket that listens on a free port of that host, and enters the port; or -1. It never
+ * blocks. */
+int tutti_tcp_listen(tutti_tcp_address_t *address);
+
 /* Starts to connect. */
 void tutti_probe_open(tutti_probe_t *probe, const tutti_tcp_address_t *to, double now);
 /* Updates its state. Without a connection it tries again each second, so it never backs off. */

@@ -128,7 +128,7 @@ def test_by_nccls_rules_a_receive_does_not_hold_the_host(rank, size, device):
     (dist.recv if rank else dist.send)(place(torch.ones(1), device), 1 - rank, group)
     if rank:
         dist.recv(tensor, 0, group)
-    dist.barrier()
+    dist.all_reduce(torch.ones(1))
     if not rank:
         dist.send(tensor, 1, group)
     same(tensor, torch.zeros(5))
@@ -145,4 +145,4 @@ def test_by_nccls_rules_a_receive_that_times_out_fails_its_group(rank, size, dev
         tensor.cpu()
         with pytest.raises(dist.DistBackendError, match="timed out after 0.2 s.*waited for rank 0"):
             dist.all_reduce(tensor, group=group)
-    dist.barrier()
+    dist.all_reduce(torch.ones(1))

@@ -142,8 +142,8 @@ static ucc_status_t run_test_collective(proxy_team_t *team)
     const ucc_status_t status = proxy_request_test(team->request);
     if (status >= 0 || !team->request->culprit)
         return status;
-    if (team->twin->status != UCC_OK)
-        return tutti_detector_explain(team->twin);
+    if (tutti_detector_explain(team->twin) != UCC_OK)
+        return UCC_ERR_IO_ERROR;
     if (team->asking_since == 0)
         team->asking_since = tutti_now();
     return tutti_now() < team->asking_since + RUN_ASKING_SECONDS ? UCC_INPROGRESS : status;

@@ -1,6 +1,8 @@
 if HAVE_UCX
 plugin_PROGRAMS += lib/ucc/libucc_tl_ucp.so
 lib_ucc_libucc_tl_ucp_so_SOURCES = \
+	src/components/tl/ucp/bulk.c \
+	src/components/tl/ucp/bulk.h \
 	src/components/tl/ucp/check.c \
 	src/components/tl/ucp/devices.c \
 	src/components/tl/ucp/devices.h \

@@ -2,7 +2,7 @@
  *
  * A stopped or busy peer's kernel still acknowledges our data, so a socket that retransmits in vain
  * has lost its link. UCX does not say which sockets are its own. But each address lists its
- * worker's listeners, and every connection has one of those at one end.
+ * worker's listeners and bulk.c's, and every connection has one of those at one end.
  *
  * TCP sends ever more rarely during an outage, and hardly at all into a full window. A probe to the
  * peer's listener then shows whether the link has come back, or has gone. */
@@ -80,6 +80,7 @@ typedef struct {
 } link_hurried_t;
 
 struct ucp_links {
+    const ucp_card_t   *card; /* Our address. */
     uint32_t            n_listeners;
     tutti_tcp_address_t listeners[LINK_MAX_LISTENERS];
     fd_set              foreign; /* Descriptors that listened before our worker was made. */
@@ -144,6 +145,17 @@ static bool link_same_host(const tutti_tcp_address_t *a, const tutti_tcp_address
     return IN6_ARE_ADDR_EQUAL(&a->host, &b->host);
 }
 
+static bool link_is_bulk_listener(const ucp_card_t *card, const tutti_tcp_address_t *address)
+{
+    const route_interface_t *interfaces = ucp_card_interfaces(card);
+    for (unsigned i = 0; i < card->n_interfaces && address->port; i++) {
+        if (interfaces[i].bulk_port == address->port &&
+            link_same_host(&interfaces[i].listener, address))
+            return true;
+    }
+    return false;
+}
+
 static bool link_is_our_listener(const ucp_links_t *links, const tutti_tcp_address_t *address)
 {
     for (uint32_t i = 0; i < links->n_listeners; i++) {
@@ -151,7 +163,7 @@ static bool link_is_our_listener(const ucp_links_t *links, const tutti_tcp_addre
             link_same_host(&links->listeners[i], address))
             return true;
     }
-    return false;
+    return link_is_bulk_listener(links->card, address);
 }
 
 /* An address ends with its listeners, and then their number. */
@@ -172,7 +184,8 @@ static const tutti_tcp_address_t *link_match(const link_scan_t *scan, bool accep
     const tutti_tcp_address_t *listeners = ucp_link_listeners(peer, &count);
     for (uint32_t i = 0; i < count; i++) {
         if (link_same_host(&listeners[i], &scan->remote) &&
-            (accepted || listeners[i].port == scan->remote.port))
+            (accepted || listeners[i].port == scan->remote.port ||
+             link_is_bulk_listener(peer->address, &scan->remote)))
             return &listeners[i];
     }
     return NULL;
@@ -229,7 +242,8 @@ void *ucp_links_publish(ucp_links_t *links, void *address, size_t *bytes)
     memset(grown + *bytes, 0, start - *bytes);
     memcpy(grown + start, links->listeners, end - start);
     memcpy(grown + end, &links->n_listeners, sizeof(uint32_t));
-    *bytes = end + sizeof(uint32_t);
+    *bytes      = end + sizeof(uint32_t);
+    links->card = (const ucp_card_t *)grown;
     return grown;
 }
 

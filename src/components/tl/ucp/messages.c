@@ -22,6 +22,8 @@
 #define UCP_HELD_BYTES 8192
 /* Marks the offer of such a message. No low bit would do: a card leaves data at odd addresses. */
 #define UCP_OFFER_HELD UCC_BIT(59)
+/* Marks an offer that is bulk.c's. */
+#define UCP_OFFER_BULK UCC_BIT(58)
 /* An offer has its worker's number from this bit on, where an address has zeroes. */
 #define UCP_OFFER_WORKER 60
 
@@ -172,10 +174,9 @@ TUTTI_COLD static ucp_ep_h ucp_connect(ucp_state_t *state, tutti_message_t *mess
     return peer->detour;
 }
 
-void ucp_send(void *context, tutti_message_t *message)
+void ucp_post(ucp_state_t *state, tutti_message_t *message, unsigned id)
 {
-    ucp_state_t *state = context;
-    uint32_t     haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
+    uint32_t haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
     /* This makes the peer connect back now. Later we may have left, and UCX would print an error.
      */
     if (TUTTI_UNLIKELY(!message->peer->state) && state->card->queues == UCP_QUEUES_USUAL)
@@ -190,7 +191,7 @@ void ucp_send(void *context, tutti_message_t *message)
           .memory_type = ucp_memory_types[message->mem_type]};
 
     if (TUTTI_UNLIKELY(!message->peer->state) && !route_find(state, message->peer, &(route_t){0})) {
-        route_hold(context, message);
+        route_hold(state, message);
         return;
     }
     *ucp_transfer(message) = (ucp_transfer_t){.status = UCS_INPROGRESS};
@@ -201,14 +202,20 @@ void ucp_send(void *context, tutti_message_t *message)
     }
     ucp_enter_gpu(state, message);
     ucp_track(state, message,
-              ucp_am_send_nbx(endpoint, UCP_ID_MESSAGE, &message->header, sizeof(message->header),
+              ucp_am_send_nbx(endpoint, id, &message->header, sizeof(message->header),
                               message->buffer, message->bytes, &param));
     ucp_leave_gpu(state);
 }
 
+void ucp_send(void *context, tutti_message_t *message)
+{
+    if (message->bytes <= UCP_EAGER_BYTES || !bulk_send(context, message))
+        ucp_post(context, message, UCP_ID_MESSAGE);
+}
+
 static void *ucp_offered(uintptr_t offer)
 {
-    offer &= UCP_OFFER_HELD - 1;
+    offer &= UCP_OFFER_BULK - 1;
     return (void *)offer; // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -222,7 +229,9 @@ void ucp_drop(void *context, tutti_peer_t *peer, uintptr_t offer)
 {
     ucp_state_t *state = context;
     (void)peer;
-    if (state->arriving == ucp_offered(offer))
+    if (offer & UCP_OFFER_BULK)
+        bulk_drop(state, ucp_offered(offer));
+    else if (state->arriving == ucp_offered(offer))
         state->arriving = NULL;
     else
         ucp_am_data_release(ucp_offering(state, offer), ucp_offered(offer));
@@ -238,6 +247,10 @@ void ucp_fetch(void *context, tutti_message_t *message, uintptr_t offer)
                                        .user_data   = message,
                                        .memory_type = ucp_memory_types[message->mem_type]};
 
+    if (offer & UCP_OFFER_BULK) {
+        bulk_fetch(state, message, ucp_offered(offer));
+        return;
+    }
     if (offer & UCP_OFFER_HELD) {
         const ucc_status_t status =
             tutti_mem_copy(message->buffer, message->mem_type, ucp_offered(offer),
@@ -263,6 +276,8 @@ static ucs_status_t ucp_arrived(void *network, const void *header, size_t header
     if (header_bytes != sizeof(arrival.header))
         return UCS_OK;
     memcpy(&arrival.header, header, sizeof(arrival.header));
+    if (bytes > UCP_EAGER_BYTES)
+        bulk_accept(state);
     if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
         arrival.offer = (uintptr_t)data;
     else if ((param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA) && bytes > UCP_HELD_BYTES)
@@ -279,6 +294,25 @@ static ucs_status_t ucp_arrived(void *network, const void *header, size_t header
     return kept ? UCS_INPROGRESS : UCS_OK;
 }
 
+static ucs_status_t ucp_bulk_arrived(void *network, const void *header, size_t header_bytes,
+                                     void *data, size_t bytes, const ucp_am_recv_param_t *param)
+{
+    ucp_state_t    *state   = ((ucp_network_t *)network)->state;
+    tutti_arrival_t arrival = {0};
+
+    if (header_bytes != sizeof(arrival.header) || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    memcpy(&arrival.header, header, sizeof(arrival.header));
+    void *const handle = bulk_arrived(state, data, bytes, &arrival.bytes);
+    arrival.offer      = (uintptr_t)handle | UCP_OFFER_BULK;
+    if (!arrival.bytes || (handle && tutti_message_arrived(state->core, state, &arrival)))
+        return UCS_OK;
+    if (handle)
+        bulk_drop(state, handle);
+    tutti_message_lost(state->core, &arrival.header);
+    return UCS_OK;
+}
+
 static ucs_status_t ucp_check_arrived(void *network, const void *header, size_t header_bytes,
                                       void *data, size_t bytes, const ucp_am_recv_param_t *param)
 {
@@ -289,10 +323,11 @@ static ucs_status_t ucp_check_arrived(void *network, const void *header, size_t 
 
 ucs_status_t ucp_listen(ucp_network_t *network)
 {
-    const ucp_am_recv_callback_t handlers[] = {
-        [UCP_ID_MESSAGE] = ucp_arrived, [UCP_ID_CHECK] = ucp_check_arrived};
-    ucs_status_t status = UCS_OK;
-    for (unsigned id = 0; id <= UCP_ID_CHECK && status == UCS_OK; id++)
+    const ucp_am_recv_callback_t handlers[] = {[UCP_ID_MESSAGE] = ucp_arrived,
+                                               [UCP_ID_CHECK]   = ucp_check_arrived,
+                                               [UCP_ID_BULK]    = ucp_bulk_arrived};
+    ucs_status_t                 status     = UCS_OK;
+    for (unsigned id = 0; id <= UCP_ID_BULK && status == UCS_OK; id++)
         status = ucp_worker_set_am_recv_handler(
             network->worker,
             &(ucp_am_handler_param_t){
@@ -322,6 +357,8 @@ bool ucp_progress(void *context)
     state->polling = true;
     for (unsigned i = 0; i < state->n_networks; i++)
         moved |= ucp_worker_progress(state->networks[i].worker) > 0;
+    if (!LIST_EMPTY(&state->bulks.busy))
+        moved |= bulk_progress(state);
     state->polling = false;
     ucp_leave_gpu(state);
     return moved;
@@ -329,8 +366,8 @@ bool ucp_progress(void *context)
 
 ucc_status_t ucp_arm(void *context, int *fd)
 {
-    const ucp_state_t *state = context;
-    bool               armed = LIST_EMPTY(&state->routes.searches);
+    ucp_state_t *state = context;
+    bool         armed = LIST_EMPTY(&state->routes.searches) && bulk_arm(state);
     if ((*fd = state->events) < 0)
         armed &= ucp_worker_get_efd(state->networks->worker, fd) == UCS_OK;
     for (unsigned i = 0; i < state->n_networks && armed; i++)
@@ -398,6 +435,7 @@ void ucp_peer_release(void *context, tutti_peer_t *peer)
     const bool   peer_mode = ucp_in_peer_mode(state, peer);
     state->has_dead_ends |= !peer_mode && (peer->lost || ucp_has_transfers(state, peer));
     route_release(state, peer);
+    bulk_release(state, peer);
     if (peer->detour && peer->detour != peer->state) {
         ucp_close(state, peer, peer->detour, true);
         peer->detour = NULL;

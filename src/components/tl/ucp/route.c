@@ -52,7 +52,7 @@ typedef struct route_search {
 typedef struct {
     uint64_t        id; /* First, as the tree's key. */
     unsigned        worker;
-    struct in6_addr host;
+    struct in6_addr host, from;
 } route_machine_t;
 
 /* Lies in a message's scratch. */
@@ -142,7 +142,7 @@ bool route_find(const ucp_state_t *state, const tutti_peer_t *peer, route_t *rou
 {
     const ucp_card_t *ours = state->card, *theirs = route_card(peer);
 
-    *route = (route_t){0, theirs->worker};
+    *route = (route_t){.address = theirs->worker};
     /* The first workers have shared memory, loopback and all RDMA ports. */
     if (peer->near || ours->machine == theirs->machine || (ours->rdma && theirs->rdma) ||
         route_lacks_listeners(ours) || route_lacks_listeners(theirs))
@@ -151,7 +151,8 @@ bool route_find(const ucp_state_t *state, const tutti_peer_t *peer, route_t *rou
         tfind(&theirs->machine, &state->routes.machines, tutti_compare_ids);
     const route_interface_t *to = known ? route_interface_at(theirs, &(*known)->host) : NULL;
     if (to)
-        *route = (route_t){(*known)->worker, (const char *)theirs + to->worker_at};
+        *route =
+            (route_t){(*known)->worker, (const char *)theirs + to->worker_at, to, (*known)->from};
     return to;
 }
 
@@ -160,8 +161,8 @@ static bool route_remember(routes_t *routes, const tutti_peer_t *peer, const rou
     route_machine_t *machine = malloc(sizeof(*machine));
     if (!machine)
         return false;
-    *machine =
-        (route_machine_t){route_card(peer)->machine, best->from->worker, best->to->listener.host};
+    *machine                = (route_machine_t){route_card(peer)->machine, best->from->worker,
+                                                best->to->listener.host, best->from->listener.host};
     route_machine_t **place = tsearch(machine, &routes->machines, tutti_compare_ids);
     if (place && *place != machine) /* This peer lacks the interface that another there has. */
         **place = *machine;

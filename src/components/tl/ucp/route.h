@@ -16,6 +16,7 @@
 typedef struct route_interface {
     tutti_tcp_address_t listener;  /* UCX's. The port is 0 if we could not find it. */
     uint32_t            worker_at; /* Where in the address its worker's own begins. */
+    uint16_t            bulk_port; /* On that host, or 0. See bulk.h. */
     uint8_t             worker;
     uint8_t             subnet_bits; /* Of the 128 of `listener.host`. */
     char                name[IF_NAMESIZE];
@@ -24,6 +25,9 @@ typedef struct route_interface {
 typedef struct route {
     unsigned    worker;  /* Ours. */
     const void *address; /* UCX's, of the peer's. */
+    /* Where TCP leads to another machine: the peer's interface, and our address. */
+    const route_interface_t *to;
+    struct in6_addr          from;
 } route_t;
 
 typedef struct routes {

@@ -14,6 +14,7 @@
 typedef struct {
     const char *net_devices;
     const char *socket_ifname;
+    bool        bulk;
 } ucp_settings_t;
 
 static const tutti_setting_t ucp_settings[] = {
@@ -23,6 +24,10 @@ static const tutti_setting_t ucp_settings[] = {
      "The interfaces that TCP may use, in the syntax of NCCL_SOCKET_IFNAME, which counts if this\n"
      "is empty. A list in NET_DEVICES or UCX_NET_DEVICES overrides both.",
      TUTTI_SETTING_STRING, offsetof(ucp_settings_t, socket_ifname), NULL},
+    {"BULK", "y",
+     "Whether long messages between machines without RDMA take a TCP socket of their own, which\n"
+     "saves a copy on each side. It listens on a free port, unless UCX_TCP_PORT_RANGE is set.",
+     TUTTI_SETTING_BOOL, offsetof(ucp_settings_t, bulk), NULL},
     {0}};
 
 const ucs_memory_type_t ucp_memory_types[UCC_MEMORY_TYPE_LAST] = {
@@ -285,7 +290,7 @@ static ucs_status_t ucp_open_networks(ucp_state_t *state, const tutti_tl_params_
         if ((status = ucp_open_context(tl, found, devices->interfaces[i], &context)) == UCS_OK)
             status = ucp_add_network(state, context);
     }
-    return status == UCS_OK && state->n_networks > 1 ? ucp_join_events(state) : status;
+    return status;
 }
 
 /* Returns where the bytes lie in our address, or 0 if memory runs out. */
@@ -342,7 +347,11 @@ static ucs_status_t ucp_print_card(ucp_state_t *state, const tutti_tl_params_t *
         return UCS_ERR_NO_MEMORY;
     state->card->interfaces_at = at;
     route_describe(state);
-    return UCS_OK;
+    /* A site that limits UCX's ports has a firewall, which would keep peers from any other. */
+    if (!devices->rdma && ((const ucp_settings_t *)tl->settings)->bulk &&
+        !getenv("UCX_TCP_PORT_RANGE"))
+        bulk_listen(state);
+    return state->n_networks > 1 || state->bulks.n_listeners ? ucp_join_events(state) : UCS_OK;
 }
 
 static void ucp_context_destroy(void *context)
@@ -352,6 +361,7 @@ static void ucp_context_destroy(void *context)
     ucp_links_destroy(state->links);
     route_close(state);
     const bool settled = ucp_drain(state);
+    bulk_close(state);
     free(state->card);
     for (unsigned i = 0; i < state->n_networks && settled; i++) {
         ucp_worker_destroy(state->networks[i].worker);
@@ -370,6 +380,7 @@ static ucc_status_t ucp_state_create(const tutti_tl_params_t *params, void **con
     if (!state)
         return tutti_unusable("out of memory");
     state->core   = params->context;
+    state->id     = params->id;
     state->events = -1;
     state->links  = ucp_links_create();
     TAILQ_INIT(&state->routes.held);
@@ -407,7 +418,8 @@ static void ucp_context_get_attr(void *context, tutti_tl_attr_t *attr)
     if (attr->mask & TUTTI_TL_ATTR_MEM_TYPES)
         attr->mem_types = state->mem_types;
     if ((attr->mask & TUTTI_TL_ATTR_DESCRIPTORS) && state->uses_tcp) {
-        attr->far_descriptors  = 2; /* Both sides may connect at once. */
+        /* Both sides may connect at once, and each may add a socket for long messages. */
+        attr->far_descriptors  = state->bulks.n_listeners ? 4 : 2;
         attr->near_descriptors = state->card->queues == UCP_QUEUES_NONE ? 2 : 0;
     }
 }

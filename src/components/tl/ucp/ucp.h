@@ -2,6 +2,7 @@
 #ifndef TUTTI_TL_UCP_H
 #define TUTTI_TL_UCP_H
 
+#include "components/tl/ucp/bulk.h"
 #include "components/tl/ucp/link.h"
 #include "components/tl/ucp/route.h"
 
@@ -37,11 +38,13 @@ typedef struct ucp_network {
 
 typedef struct ucp_state {
     ucc_context_h      core;
+    uint64_t           id; /* Ours, as peers know it. */
     unsigned           n_networks;
     ucp_network_t      networks[DEVICES_MAX_INTERFACES];
     routes_t           routes;
-    int                events;  /* An epoll descriptor for all workers, where there are several. */
-    ucp_worker_h       checker; /* During a check, */
+    bulks_t            bulks;
+    int                events;     /* An epoll descriptor, where one worker is not all. */
+    ucp_worker_h       checker;    /* During a check, */
     double             check_ends; /* which fails at this time. */
     ucp_card_t        *card;       /* Our address. */
     size_t             card_bytes;
@@ -61,7 +64,7 @@ typedef struct ucp_state {
 } ucp_state_t;
 
 /* The ids of our active messages. */
-enum { UCP_ID_MESSAGE, UCP_ID_CHECK };
+enum { UCP_ID_MESSAGE, UCP_ID_CHECK, UCP_ID_BULK };
 
 extern const ucs_memory_type_t ucp_memory_types[UCC_MEMORY_TYPE_LAST];
 
@@ -76,6 +79,9 @@ void         ucp_peer_divert(void *context, tutti_peer_t *peer);
 ucc_status_t ucp_check(void *context);
 ucc_status_t ucp_arm(void *context, int *fd);
 void         ucp_network(void *context, const tutti_peer_t *peer, tutti_tl_network_t *network);
+
+/* Sends through UCX, as an active message of that id. */
+void ucp_post(ucp_state_t *state, tutti_message_t *message, unsigned id);
 
 void ucp_network_survey(ucp_state_t *state, const devices_t *devices);
 

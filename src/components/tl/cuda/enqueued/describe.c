@@ -8,6 +8,8 @@
 /* A channel is added for so many bytes of the longest range. */
 #define DESCRIBE_SMALL_PART 512U
 #define DESCRIBE_LARGE_PART 4096U
+/* A bcast of 128 KiB takes a tenth less in one round than in two. Other collectives take more. */
+#define DESCRIBE_ONE_SLOT_BYTES ((size_t)128 << 10)
 /* Below this, a send's second copy costs less than waiting for its receiver. */
 #define DESCRIBE_LARGE_SEND (256U << 10)
 
@@ -198,15 +200,6 @@ static void describe_reduction(gpu_call_t *described, const tutti_call_t *call)
     described->share         = described->send[call->rank].bytes;
 }
 
-#include <stdlib.h>
-static size_t describe_one_slot_bytes(const tutti_call_t *call)
-{
-    static long x = -1;
-    if (x < 0)
-        x = getenv("X_SLOT") ? atol(getenv("X_SLOT")) : 128 << 10;
-    return call->size ? x : 0;
-}
-
 unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team, unsigned channels,
                                   bool takes_turns, const tutti_call_t *call)
 {
@@ -234,8 +227,8 @@ unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team,
         return channels;
     }
     described->one_slot =
-        !takes_turns && !private_counts &&
-        described->most <= MIN((size_t)channels * team->slot_bytes, describe_one_slot_bytes(call));
+        !takes_turns && call->type == UCC_COLL_TYPE_BCAST &&
+        described->most <= MIN((size_t)channels * team->slot_bytes, DESCRIBE_ONE_SLOT_BYTES);
     if (described->one_slot)
         return describe_channels(described->most, MIN(DESCRIBE_LARGE_PART, team->slot_bytes),
                                  channels);
