@@ -285,6 +285,12 @@ public:
     }
 
     /* Until the end, operations add their calls to one work, and return none. */
+    /* With it, batch_isend_irecv starts its messages as one work. */
+    bool supportsCoalescing() const override
+    {
+        return follows_nccl_;
+    }
+
     void startCoalescing() override
     {
         TORCH_CHECK(!batch_, "coalescing has started already");

@@ -3,6 +3,7 @@ gtest_sources += \
 	test/gtest/api/algorithms_test.cc \
 	test/gtest/api/arguments_test.cc \
 	test/gtest/api/bits_test.cc \
+	test/gtest/api/bulk_test.cc \
 	test/gtest/api/contexts_test.cc \
 	test/gtest/api/deaths_test.cc \
 	test/gtest/api/detached_test.cc \

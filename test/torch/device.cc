@@ -19,7 +19,8 @@ constexpr c10::DeviceType     TYPE = c10::kPrivateUse1;
 constexpr c10::DispatchKeySet KEYS(c10::DispatchKey::PrivateUse1);
 const c10::Device             DEVICE(TYPE, 0);
 
-enum Stream : c10::StreamId { MAIN, SIDE, ASYNC, HELD, STREAMS };
+constexpr unsigned POOL = 4; /* Streams for asynchronous calls, which are handed out in turn. */
+enum Stream : c10::StreamId { MAIN, SIDE, HELD, ASYNC, STREAMS = ASYNC + POOL };
 thread_local c10::StreamId current = MAIN;
 
 void check(CUresult result)
@@ -68,7 +69,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::Stream      getStream(c10::Device) const override { return named(current); }
     c10::Stream      getStreamFromGlobalPool(c10::Device, bool urgent) const override
     {
-        return named(urgent ? SIDE : ASYNC);
+        static std::atomic<unsigned> taken;
+        return named(urgent ? c10::StreamId{SIDE} : ASYNC + taken++ % POOL);
     }
 
     c10::Stream exchangeStream(c10::Stream stream) const override

@@ -121,6 +121,20 @@ def test_by_nccls_rules_a_ring_needs_no_batch_and_ignores_tags(rank, size, devic
         dist.recv(got, group=group)
 
 
+@pytest.mark.parametrize("device", GPUS[1:3])
+@on_ranks(2)
+def test_by_nccls_rules_both_ranks_of_a_batch_may_receive_first(rank, size, device):
+    group = nccl_like_group(device)
+    sent, got = place(values(rank, 400_000), device), place(torch.zeros(400_000), device)
+    batch = [
+        dist.P2POp(dist.irecv, got, 1 - rank, group),
+        dist.P2POp(dist.isend, sent, 1 - rank, group),
+    ]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    same(got, values(1 - rank, 400_000))
+
+
 @pytest.mark.parametrize("device", [GPUS[1]])
 @on_ranks(2)
 def test_by_nccls_rules_a_receive_does_not_hold_the_host(rank, size, device):

@@ -270,29 +270,34 @@ static ucc_status_t enqueue_sort_messages(const proxy_team_t *team, proxy_record
                                                              calls[i].tag,
                                                              sends,
                                                              calls[i].timeout,
-                                                             i};
+                                                             i,
+                                                             false};
         }
     }
     return enqueue_local_messages(team, record, locals, n_locals);
 }
 
 static ucc_status_t enqueue_messages(proxy_team_t *team, proxy_record_t *record,
-                                     const tutti_stream_call_t *calls, size_t count, void *stream)
+                                     const tutti_stream_call_t *calls, size_t count, void *stream,
+                                     gpu_agent_t *agent)
 {
     tutti_call_t        *copies = calloc(count, sizeof(*copies));
     tutti_stream_call_t *locals = calloc(count, sizeof(*locals));
     record->messages.all        = calloc(count, sizeof(*record->messages.all));
-    const ucc_status_t status =
+    ucc_status_t status =
         copies && locals && record->messages.all
             ? enqueue_sort_messages(team, record, calls, count, stream, copies, locals)
             : enqueue_no_memory();
     free(copies);
     free(locals);
-    if (status != UCC_OK)
-        return status;
-    return proxy_messages_arrange(&record->messages)
-               ? enqueue_reserve_pinned(team, record->messages.pinned_bytes)
-               : enqueue_no_memory();
+    if (status == UCC_OK)
+        status = proxy_messages_arrange(&record->messages)
+                     ? enqueue_reserve_pinned(team, record->messages.pinned_bytes)
+                     : enqueue_no_memory();
+    if (status == UCC_OK)
+        record->small =
+            proxy_messages_shortcut(&record->messages, team->pinned, agent) && !record->n_locals;
+    return status;
 }
 
 /* ---- Launches ---- */
@@ -334,8 +339,9 @@ static ucc_status_t enqueue_one(proxy_team_t *team, const tutti_stream_call_t *c
     if (!record)
         return enqueue_no_memory();
     record->in_graph          = captures;
-    const ucc_status_t status = transfers ? enqueue_messages(team, record, calls, count, stream)
-                                          : enqueue_collective(team, record, calls, stream, &agent);
+    const ucc_status_t status = transfers
+                                    ? enqueue_messages(team, record, calls, count, stream, &agent)
+                                    : enqueue_collective(team, record, calls, stream, &agent);
     if (status == UCC_OK)
         return enqueue_launch(team, record, stream, agent);
     proxy_record_free(record);

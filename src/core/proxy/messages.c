@@ -81,6 +81,26 @@ bool proxy_messages_arrange(proxy_messages_t *messages)
     return true;
 }
 
+bool proxy_messages_shortcut(proxy_messages_t *messages, const char *pinned, gpu_agent_t *agent)
+{
+    size_t left = messages->count;
+    for (const proxy_fifo_t *fifo = messages->fifos; fifo < messages->fifos + messages->n_fifos;
+         fifo++) {
+        proxy_message_t *message = &messages->all[fifo->first - messages->all];
+        gpu_copy_t      *copy    = message->sends ? &agent->before : &agent->after;
+        const uintptr_t  slot    = (uintptr_t)pinned + MESSAGES_ALIGN,
+                        own      = (uintptr_t)message->address;
+        pinned += fifo->window * fifo->slot_bytes;
+        if (fifo->end != message + 1 || message->bytes > PROXY_SMALL_BYTES || copy->bytes)
+            continue;
+        *copy =
+            (gpu_copy_t){message->sends ? slot : own, message->sends ? own : slot, message->bytes};
+        message->shortcut = true;
+        left--;
+    }
+    return !left;
+}
+
 void proxy_messages_free(proxy_messages_t *messages)
 {
     free(messages->all);
@@ -102,7 +122,8 @@ static ucc_status_t piece_copy(piece_t *piece, tutti_offload_t *offload)
                                         .bytes     = piece->bytes,
                                         .sources   = &from,
                                         .n_sources = 1};
-    return offload->add(offload, &job, &piece->ticket);
+    piece->ticket                    = 0;
+    return piece->message->shortcut ? UCC_OK : offload->add(offload, &job, &piece->ticket);
 }
 
 static ucc_status_t piece_post(piece_t *piece, ucc_team_h twin)

@@ -3,14 +3,16 @@
 #define TUTTI_CORE_PROXY_MESSAGES_H
 
 #include "algorithms/offload.h"
+#include "utils/gpu_agent.h"
 
 typedef struct proxy_message {
     char    *address;
     size_t   bytes;
     uint32_t peer, tag;
     bool     sends;
-    double   timeout; /* Of each piece. */
-    size_t   number;  /* In the caller's order. */
+    double   timeout;  /* Of each piece. */
+    size_t   number;   /* In the caller's order. */
+    bool     shortcut; /* The agent copies it without an order, as it starts or ends. */
 } proxy_message_t;
 
 typedef struct proxy_messages {
@@ -23,6 +25,10 @@ typedef struct proxy_messages {
 /* Once the caller has allocated and filled `all`. Returns false if memory runs out. */
 bool proxy_messages_arrange(proxy_messages_t *messages);
 void proxy_messages_free(proxy_messages_t *messages);
+
+/* Leaves one short send and one short receive to the agent's own copies, which saves each a trip
+ * over PCIe. Returns whether that is all there is to copy. */
+bool proxy_messages_shortcut(proxy_messages_t *messages, const char *pinned, gpu_agent_t *agent);
 
 /* The rest is called under the lock of the twin's context. After an error, abandon must follow. */
 

@@ -33,13 +33,13 @@ typedef enum { PROXY_SRC, PROXY_DST, PROXY_STAGING, PROXY_RANGES } proxy_range_t
 typedef struct proxy_record {
     TAILQ_ENTRY(proxy_record) entry;
     bool  in_graph;
+    bool  small;            /* Its agent is one block, which takes no orders but the end. */
     char *pinned, *staging; /* Its scratch memory, on the host and on the GPU. */
 
     /* A collective, unless its `call` is NULL. It points into this record. */
     tutti_stream_call_t  whole;
     tutti_call_t         call;
     tutti_span_t        *spans;
-    bool                 small;
     tutti_stream_reach_t reaches[PROXY_RANGES];
 
     /* What stays within the machine, of an alltoall or of sends. These run one after another. */

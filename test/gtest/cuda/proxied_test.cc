@@ -238,9 +238,10 @@ TEST_F(CudaProxied, AGroupOfSendsToLocalAndRemotePeersReplays)
 TEST_F(CudaProxied, OnceTheTeamIsOpenSendsNeedOnlyTheirTwoRanks)
 {
     run(job({0, 0, 1}), [](Rank &rank) {
-        Exchange exchange(rank, rank.id == 1 ? Members{} : Members{2 - rank.id}, {600000});
         ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
-        exchange.check_replays(rank);
+        for (const size_t bytes : {600000, 1001})
+            Exchange(rank, rank.id == 1 ? Members{} : Members{2 - rank.id}, {bytes})
+                .check_replays(rank);
     });
 }
 

@@ -15,8 +15,9 @@
 /* Up to here UCX should copy a message, and end the send at once. */
 #define UCP_COPIED_BYTES 2048
 /* Beyond one TCP segment, the receiver would put an eager message together in fresh memory and then
- * copy it again. Yet in peer mode UCX picks the rendezvous only from about 24 MB on. */
-#define UCP_EAGER_BYTES ((size_t)128 << 10)
+ * copy it again. Yet in peer mode UCX picks the rendezvous only from about 24 MB on. The odd
+ * bytes leave room for a head before 128 KiB. */
+#define UCP_EAGER_BYTES (((size_t)128 << 10) + 128)
 
 /* A longer message that UCX has put together stays in UCX's memory until its receive is posted. */
 #define UCP_HELD_BYTES 8192
