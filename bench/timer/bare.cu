@@ -48,13 +48,16 @@ __global__ void sum_packets(const __grid_constant__ Team team, const float2 *src
     const uint2    input = reinterpret_cast<const uint2 *>(src)[at];
     float2         sum   = {};
     for (unsigned p = 0; p < team.size; p++)
-        __stcg(&team.scratch[p]->packets[epoch % 2][team.rank][at],
-               {input.x, epoch, input.y, epoch});
+        asm volatile("st.volatile.v4.u32 [%0], {%1, %2, %3, %2};" ::"l"(
+                         &team.scratch[p]->packets[epoch % 2][team.rank][at]),
+                     "r"(input.x), "r"(epoch), "r"(input.y));
     for (unsigned p = 0; p < team.size; p++) {
         const long long start = clock64();
         uint4           packet;
         do
-            packet = __ldcv(&ours->packets[epoch % 2][p][at]);
+            asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(packet.x), "=r"(packet.y), "=r"(packet.z), "=r"(packet.w)
+                         : "l"(&ours->packets[epoch % 2][p][at]));
         while ((packet.y != epoch || packet.w != epoch) && clock64() - start < PATIENCE);
         sum = {sum.x + __uint_as_float(packet.x), sum.y + __uint_as_float(packet.z)};
     }

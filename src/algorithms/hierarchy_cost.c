@@ -18,6 +18,9 @@
 #define LEAST_SHARE_BYTES ((size_t)256 << 10)
 #define RAILS_FROM_BYTES  ((size_t)16 << 10)
 
+/* NVLink carries 450 GB/s, and a core 2 to 3 through TCP. */
+#define GPUS_OVER_TCP 128
+
 #define SAVES_BYTES ~(UCC_COLL_TYPE_GATHER | UCC_COLL_TYPE_SCATTER | TUTTI_ALLTOALL_TYPES)
 
 /* How much of a fragment a call on one machine handles. */
@@ -144,10 +147,11 @@ static tutti_hierarchy_estimate_t pipeline_predict(const tutti_problem_t *flat,
         cut, fragments * (local + across.picoseconds - hidden) + hidden + agreement, across, false};
 }
 
-/* The slice is chosen as if a machine's phases together took as long as the network's. GPUs are
- * about that fast, and the host's memory is so much slower that the slice hardly matters. */
+/* The slice is chosen as if a machine's phases together took as long as RDMA. GPUs are about that
+ * fast, and the host's memory is so much slower that the slice hardly matters. Beside TCP,
+ * `speedup` says how much faster they are. */
 static tutti_hierarchy_estimate_t rails_estimate(const tutti_problem_t *flat, tutti_spread_t spread,
-                                                 uint32_t rails)
+                                                 uint32_t rails, unsigned speedup)
 {
     const struct scheme       *scheme = scheme_find(rail_schemes, flat->type);
     const bool                 vector = flat->type & TUTTI_VECTOR_TYPES;
@@ -167,7 +171,8 @@ static tutti_hierarchy_estimate_t rails_estimate(const tutti_problem_t *flat, tu
             continue;
         const tutti_hierarchy_estimate_t route =
             pipeline_predict(flat, spread, scheme, (tutti_cut_t){slice, rails});
-        const uint64_t time = (fragments_of(flat, slice) + 1) * route.across.picoseconds;
+        const uint64_t time = fragments_of(flat, slice) * route.across.picoseconds +
+                              route.across.picoseconds / speedup;
         if (time < least) {
             least = time;
             best  = route;
@@ -216,7 +221,7 @@ tutti_hierarchy_estimate_t tutti_hierarchy_estimate(const tutti_problem_t *flat,
     tutti_hierarchy_estimate_t       best  = leaders_estimate(&problem, spread, scheme);
     const uint32_t                   count = tutti_hierarchy_rails(spread, flat->fabric);
     const tutti_hierarchy_estimate_t rails =
-        rails_estimate(&problem, spread, problem.bytes / count < RAILS_FROM_BYTES ? 1 : count);
+        rails_estimate(&problem, spread, problem.bytes / count < RAILS_FROM_BYTES ? 1 : count, 1);
     /* A machine's phases are predicted for the host's memory. Among GPUs they take so much less
      * that the network decides, so rails win unless they are clearly slower. */
     const uint64_t on_rails = rails.picoseconds / 4 * 3;
@@ -234,5 +239,7 @@ tutti_cut_t tutti_hierarchy_cut_on_gpu(const tutti_problem_t *flat, tutti_spread
 {
     if (spread.least == 1 && (flat->type & TUTTI_VECTOR_TYPES))
         return leaders_estimate(flat, spread, scheme_find(schemes, flat->type)).cut;
-    return rails_estimate(flat, spread, spread.least).cut;
+    return rails_estimate(flat, spread, spread.least,
+                          flat->fabric.kind == TUTTI_FABRIC_RDMA ? 1 : GPUS_OVER_TCP)
+        .cut;
 }

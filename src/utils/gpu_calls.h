@@ -17,6 +17,10 @@
 #define GPU_GRAIN        256U  /* Ranges are cut at its multiples. */
 #define GPU_STAGE_BYTES  4096U /* Of a block's shared memory, for each rank. */
 
+/* The lean kernel has one more warp, and these sums. */
+#define GPU_LEAN_THREADS (GPU_THREADS + 32)
+#define GPU_LEAN_SUMS(X) X(SUM_f32) X(SUM_bf16) X(SUM_f16) X(SUM_u32)
+
 /* The parts of a region, in their order. */
 #define GPU_STATE_AREA   (256U << 10)  /* A gpu_region_t. */
 #define GPU_PACKET_AREA  (1024U << 10) /* Small calls. */

@@ -29,7 +29,8 @@ static ucc_status_t enqueue_no_memory(void)
 /* It is the same on all ranks. */
 static bool enqueue_is_small(const tutti_call_t *call)
 {
-    return call->bytes <= PROXY_SMALL_BYTES && !(call->type & ENQUEUE_SPAN_TYPES);
+    return call->bytes <= PROXY_SMALL_BYTES / (call->type == UCC_COLL_TYPE_ALLREDUCE ? 2 : 1) &&
+           !(call->type & ENQUEUE_SPAN_TYPES);
 }
 
 /* Whether our kernels meet that rank's. */

@@ -24,8 +24,9 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
-/* Up to this size a call passes through pinned memory whole, and runs as one of the host's. */
-#define PROXY_SMALL_BYTES ((size_t)64 << 10)
+/* Up to this size a call passes through pinned memory whole, and runs as one of the host's. For an
+ * allreduce, whose every rank copies all both ways, that pays only up to half. */
+#define PROXY_SMALL_BYTES ((size_t)128 << 10)
 
 typedef enum { PROXY_SRC, PROXY_DST, PROXY_STAGING, PROXY_RANGES } proxy_range_t;
 

@@ -133,7 +133,12 @@ typedef struct tutti_launcher_attr {
     tutti_queue_t     *queue;  /* and a queue in its context, to share and map ranges. */
 } tutti_launcher_attr_t;
 
-typedef enum { TUTTI_KERNEL_COLLECTIVE, TUTTI_KERNEL_TRANSFERS, TUTTI_KERNELS } tutti_kernel_t;
+typedef enum {
+    TUTTI_KERNEL_COLLECTIVE,
+    TUTTI_KERNEL_TRANSFERS,
+    TUTTI_KERNEL_LEAN,
+    TUTTI_KERNELS
+} tutti_kernel_t;
 
 typedef struct tutti_launcher_ops {
     /* In the stream's context. Kernels write their tickets to `ended`, and reach the whole

@@ -1123,6 +1123,9 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned jobs, uns
     if (strcmp(name, "tutti_collective") == 0)
         return launch_blocks<gpu_launch_t>(stream, blocks, parameters[0],
                                            protocol::run_launch<HostMachine<Blocks>>);
+    if (strcmp(name, "tutti_lean") == 0)
+        return launch_blocks<gpu_call_t>(stream, blocks, parameters[0],
+                                         HostMachine<Blocks>::run_lean);
     if (strcmp(name, "tutti_transfers") == 0)
         return launch_blocks<gpu_transfers_t>(
             stream, blocks, parameters[0], [](const auto &all, auto &shared) {

@@ -3,6 +3,7 @@
 #ifndef TEST_CUDA_HOST_MACHINE_H
 #define TEST_CUDA_HOST_MACHINE_H
 
+#include "components/mc/cuda/protocol/lean.h"
 #include "components/mc/cuda/protocol/transfers.h"
 #include "components/mc/cuda/protocol/worker.h"
 #include "emulate.h"
@@ -68,6 +69,28 @@ template <class World> struct HostMachine : World {
     {
         poke(&place->low, packet.low | uint64_t{packet.low_round} << 32);
         poke(&place->high, packet.high | uint64_t{packet.high_round} << 32);
+    }
+
+    static protocol::Chunk sum(unsigned row, const protocol::Chunk *first, unsigned stride,
+                               unsigned count)
+    {
+        protocol::Chunk result;
+        cuda_work_t     work;
+        work.done    = 0;
+        work.divisor = work.targets = 1;
+        work.sources                = uint8_t(count);
+        work.words[0]               = sizeof(result);
+        for (size_t k = 0; k <= count; k++)
+            work.words[1 + k] =
+                reinterpret_cast<uint64_t>(k < count ? first + k * stride : &result);
+        cuda_work_emulate(cuda_kernel_name(row), &work, 1);
+        return result;
+    }
+
+    static void run_lean(const gpu_call_t &call, protocol::Shared &shared)
+    {
+        protocol::Lean<HostMachine>(call, shared, reinterpret_cast<protocol::Chunk *>(shared.stage))
+            .run();
     }
 
     /* Each thread takes one piece. As on a GPU, a chunk that is not aligned is a fault. */

@@ -274,12 +274,17 @@ struct Call {
             call.peer_dst[p] = call.recv[p].address;
         }
         const auto launch = [&](gpu_phase_t phase) {
-            call.phase = phase;
-            on.gpus[rank].stream.push_back({phase == GPU_BEFORE_GATE && !call.small ? 1 : blocks,
-                                            [call](protocol::Shared &shared) {
-                                                protocol::Collective<Machine>(call, shared).run();
-                                            },
-                                            phase == GPU_AFTER_GATE});
+            const bool lean = phase == GPU_WHOLE && cuda_call_is_lean(&call) && on.random() % 4;
+            call.phase      = phase;
+            on.gpus[rank].stream.push_back(
+                {phase == GPU_BEFORE_GATE && !call.small ? 1 : blocks,
+                 [call, lean](protocol::Shared &shared) {
+                     if (lean)
+                         Machine::run_lean(call, shared);
+                     else
+                         protocol::Collective<Machine>(call, shared).run();
+                 },
+                 phase == GPU_AFTER_GATE});
         };
         const bool gated = on.take_turns && (call.small || team.one_gpu);
         if (gated)

@@ -1,5 +1,6 @@
 /* The kernels of enqueued calls: the protocol on the GPU. One kernel serves every reduction. */
 #include "components/mc/cuda/protocol/agent.h"
+#include "components/mc/cuda/protocol/lean.h"
 #include "components/mc/cuda/sums.h"
 
 #include <type_traits>
@@ -7,6 +8,7 @@
 namespace
 {
 
+using protocol::Chunk;
 using protocol::CHUNK;
 using protocol::Job;
 
@@ -176,6 +178,32 @@ struct Gpu {
     }
 };
 
+template <class Row>
+__device__ __forceinline__ Chunk sum_staged(const Chunk *first, unsigned stride, unsigned count)
+{
+    Sums<Row> sums;
+    sums.fold(*reinterpret_cast<const uint4 *>(first), true);
+#pragma unroll 1
+    for (unsigned k = 1; k < count; k++)
+        sums.fold(*reinterpret_cast<const uint4 *>(first + k * stride), false);
+    const uint4 x = sums.finish(1);
+    return {x.x | uint64_t{x.y} << 32, x.z | uint64_t{x.w} << 32};
+}
+
+#define LEAN_CASE(Row)          \
+    if (row == TUTTI_ROW_##Row) \
+        return sum_staged<Row>(first, stride, count);
+
+struct LeanGpu : Gpu {
+    static constexpr unsigned THREADS = GPU_LEAN_THREADS;
+
+    static PROTOCOL_FN Chunk sum(unsigned row, const Chunk *first, unsigned stride, unsigned count)
+    {
+        GPU_LEAN_SUMS(LEAN_CASE)
+        return {};
+    }
+};
+
 } // namespace
 
 /* Two blocks fit a multiprocessor, so the kernels of two teams never keep each other out. */
@@ -184,6 +212,14 @@ extern "C" __global__ void __launch_bounds__(GPU_THREADS, 2)
 {
     __shared__ protocol::Shared shared;
     protocol::run_launch<Gpu>(launch, shared);
+}
+
+extern "C" __global__ void __launch_bounds__(GPU_LEAN_THREADS, 2)
+    tutti_lean(const __grid_constant__ gpu_call_t call)
+{
+    __shared__ protocol::Meeting shared;
+    __shared__ Chunk             stage[GPU_THREADS];
+    protocol::Lean<LeanGpu>(call, shared, stage).run();
 }
 
 extern "C" __global__ void __launch_bounds__(GPU_THREADS, 2)

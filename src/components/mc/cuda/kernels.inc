@@ -3,7 +3,9 @@ cuda_protocol = \
 	src/components/mc/cuda/protocol/block.h \
 	src/components/mc/cuda/protocol/channel.h \
 	src/components/mc/cuda/protocol/collective.h \
+	src/components/mc/cuda/protocol/lean.h \
 	src/components/mc/cuda/protocol/mover.h \
+	src/components/mc/cuda/protocol/rounds.h \
 	src/components/mc/cuda/protocol/transfers.h \
 	src/components/mc/cuda/protocol/tree.h \
 	src/components/mc/cuda/protocol/worker.h

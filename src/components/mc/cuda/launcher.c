@@ -19,7 +19,8 @@ extern const unsigned char launcher_image[] __attribute__((visibility("hidden"))
 static ucc_status_t launcher_load(cuda_context_t *context)
 {
     static const char *const names[] = {[TUTTI_KERNEL_COLLECTIVE] = "tutti_collective",
-                                        [TUTTI_KERNEL_TRANSFERS]  = "tutti_transfers"};
+                                        [TUTTI_KERNEL_TRANSFERS]  = "tutti_transfers",
+                                        [TUTTI_KERNEL_LEAN]       = "tutti_lean"};
     ucc_status_t             status  = UCC_OK;
     pthread_mutex_lock(&context->lock);
     if (!context->enqueued_module)
@@ -217,7 +218,8 @@ static ucc_status_t launcher_launch(tutti_launcher_t *launcher, void *stream, co
         status = launcher_wait(launcher, stream, gate, 1);
     if (status == UCC_OK)
         status = CUDA_CALL(cuLaunchKernel, launcher->context->enqueued_kernels[kernel], blocks, 1,
-                           1, GPU_THREADS, 1, 1, 0, stream, &parameter, NULL);
+                           1, kernel == TUTTI_KERNEL_LEAN ? GPU_LEAN_THREADS : GPU_THREADS, 1, 1, 0,
+                           stream, &parameter, NULL);
     if (status == UCC_OK && !team->ticket)
         status = CUDA_CALL(cuEventRecord, launcher->captured, stream);
     else if (status == UCC_OK)

@@ -62,14 +62,18 @@ struct Fifo {
     bool     lent;         /* The receiver may be reading our buffer. */
 };
 
-/* What a block's threads share. */
-struct Shared {
-    Chunk    stage[GPU_MAX_RANKS][GPU_STAGE_BYTES / CHUNK], spare;
+/* What a block's threads share in every kernel, */
+struct Meeting {
     uint64_t headers[GPU_MAX_RANKS][GPU_HEADER_WORDS];
     uint64_t state;
-    Copy     copies[GPU_FIFOS];
-    Fifo     fifos[GPU_FIFOS];
-    Job      job, staged;
+};
+
+/* and in all but the lean one. */
+struct Shared : Meeting {
+    Chunk stage[GPU_MAX_RANKS][GPU_STAGE_BYTES / CHUNK], spare;
+    Copy  copies[GPU_FIFOS];
+    Fifo  fifos[GPU_FIFOS];
+    Job   job, staged;
     union {
         gpu_call_t       calls[GPU_MAX_RANKS]; /* A worker's. */
         gpu_local_call_t local;                /* An agent's. */

@@ -14,10 +14,10 @@ template <class Machine> PROTOCOL_FN void open_gates(const gpu_team_t &team)
         Machine::poke(&reinterpret_cast<gpu_page_t *>(team.page)->ranks[p].gate, 1);
 }
 
-template <class Machine> class Channel
+template <class Machine, class Common = Shared> class Channel
 {
 protected:
-    PROTOCOL_FN Channel(const gpu_team_t &team, uint64_t timeout, Shared &shared)
+    PROTOCOL_FN Channel(const gpu_team_t &team, uint64_t timeout, Common &shared)
         : team(team), timeout(timeout), shared(shared)
     {
     }
@@ -169,7 +169,7 @@ protected:
 
     const gpu_team_t &team;
     const uint64_t    timeout;
-    Shared           &shared;
+    Common           &shared;
     bool              lost = false; /* This thread has given up. */
 };
 

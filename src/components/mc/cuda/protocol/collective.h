@@ -1,33 +1,30 @@
-/* A collective is a run of rounds. In each, a channel sends packets to all peers and waits for
- * theirs. No rank can be two rounds ahead of another, so two places that alternate need no credits.
- * The first round carries a header, which shows whether the ranks agree. Then:
+/* The kernel that can do every collective. After the headers of its first round:
  *
- *   small      The data has come in packets with the header, and the call ends.
- *   one slot   The same, but the data has come in the slots, behind a fence.
- *   direct     All buffers are mapped. Each rank does its share on them, and a second round ends
- * it. in slots   The data passes through the regions, a slot's worth in each round.
+ * - small: the data has come in packets with the header, and the call ends.
+ * - one slot: the same, but the data has come in the slots, behind a fence.
+ * - direct: all buffers are mapped. Each rank does its share on them, and a second round ends it.
+ * - in slots: the data passes through the regions, a slot's worth in each round.
  *
  * Where ranks take turns on one GPU, the last to come to a large call does it for all: see
  * worker.h. */
 #ifndef TUTTI_MC_CUDA_PROTOCOL_COLLECTIVE_H
 #define TUTTI_MC_CUDA_PROTOCOL_COLLECTIVE_H
 
-#include "components/mc/cuda/protocol/channel.h"
+#include "components/mc/cuda/protocol/rounds.h"
 
 namespace protocol
 {
 
-template <class Machine> class Collective : Channel<Machine>
+template <class Machine> class Collective : Rounds<Machine, Shared>
 {
-    using Base = Channel<Machine>;
+    using Base = Rounds<Machine, Shared>;
     using Move = Mover<Machine>;
-    using Base::at, Base::lost, Base::shared, Base::sound, Base::team;
+    using Base::at, Base::call, Base::lost, Base::round, Base::shared, Base::sound, Base::team;
+    using Base::end_round, Base::meet, Base::meet_with_headers;
+    using Base::for_chunks, Base::for_ranks, Base::packets, Base::put;
 
 public:
-    PROTOCOL_FN Collective(const gpu_call_t &call, Shared &shared)
-        : Base(call.team, call.timeout, shared), call(call)
-    {
-    }
+    PROTOCOL_FN Collective(const gpu_call_t &call, Shared &shared) : Base(call, shared) {}
 
     PROTOCOL_FN void run()
     {
@@ -45,14 +42,6 @@ public:
     }
 
 private:
-    /* Calls `each` for every rank, on the block's last threads. */
-    template <class Each> PROTOCOL_FN void for_ranks(Each each) const
-    {
-        for (unsigned p = Machine::THREADS - 1 - Machine::thread(); p < team.size;
-             p += Machine::THREADS)
-            each(p);
-    }
-
     /* This channel's part. */
     static PROTOCOL_FN gpu_range_t part(uint64_t address, uint64_t bytes)
     {
@@ -61,131 +50,6 @@ private:
     static PROTOCOL_FN gpu_range_t part(gpu_range_t range)
     {
         return part(range.address, range.bytes);
-    }
-
-    /* ---- Rounds ---- */
-
-    PROTOCOL_FN void put(gpu_packet_t *place, uint64_t word) const
-    {
-        Base::put(place, word, round);
-    }
-
-    template <unsigned COUNT>
-    PROTOCOL_FN void get(const gpu_packet_t *place, uint64_t *words, unsigned peer)
-    {
-        Spin spin = {};
-        while (!Base::template try_get<COUNT>(place, words, round) &&
-               Base::keep_waiting(spin, peer))
-            ;
-    }
-
-    PROTOCOL_FN gpu_packet_t *header(unsigned owner, unsigned writer) const
-    {
-        return at(owner)->headers[writer][round % 2];
-    }
-
-    PROTOCOL_FN gpu_packet_t *packets(unsigned owner, unsigned writer) const
-    {
-        return reinterpret_cast<gpu_packet_t *>(
-            Base::place(GPU_STATE_AREA, 2 * team.packet_bytes, owner, writer, round));
-    }
-
-    template <unsigned WORDS> PROTOCOL_FN void send_header(unsigned p)
-    {
-        const uint64_t words[GPU_HEADER_WORDS] = {
-            call.signature[0],  call.signature[1], call.check,
-            call.send[p].bytes, call.factor,       call.most | (call.mapped ? 0 : GPU_UNMAPPED),
-            call.peer_src[p],   call.peer_dst[p]};
-        gpu_packet_t *const place = header(p, team.rank);
-        PROTOCOL_UNROLL
-        for (unsigned k = 0; k < WORDS; k++)
-            if (p != team.rank && !(call.small && call.phase == GPU_AFTER_GATE))
-                put(place + k, words[k]);
-        PROTOCOL_UNROLL
-        for (unsigned k = GPU_HEADER_SENT; k < WORDS; k++)
-            shared.headers[p][k] = words[k]; /* Ours stays. */
-    }
-
-    template <unsigned WORDS> PROTOCOL_FN void receive_header(unsigned p)
-    {
-        uint64_t words[WORDS] = {};
-        if (p == team.rank)
-            return;
-        const uint64_t expected = bytes_due(call, p);
-        get<WORDS>(header(team.rank, p), words, p);
-        PROTOCOL_UNROLL
-        for (unsigned k = GPU_HEADER_SENT; k < WORDS; k++)
-            shared.headers[p][k] = words[k];
-        const uint64_t what = words[GPU_HEADER_WHAT], bytes = words[GPU_HEADER_BYTES],
-                       sent = words[GPU_HEADER_SENT];
-        const bool same     = what == call.signature[0] && bytes == call.signature[1];
-        const bool fits     = call.room ? sent <= expected : sent == expected;
-        if (lost || (same && fits && words[GPU_HEADER_CHECK] == call.check))
-            return;
-        lost = true;
-        if (same && !fits)
-            Base::report(team, {TUTTI_STREAM_COUNTS, 0, p, {0, expected}, {0, sent}});
-        else
-            Base::report(team, {TUTTI_STREAM_MISMATCH,
-                                0,
-                                p,
-                                {call.signature[0], call.signature[1]},
-                                {what, bytes}});
-    }
-
-    /* This round's places are ours until we send the next. */
-    PROTOCOL_FN bool end_round()
-    {
-        if (!sound())
-            return false;
-        if (round % WIPE_ROUNDS >= 2)
-            return true;
-        for (unsigned p = 0; p < team.size; p++) {
-            for (unsigned k = Machine::thread(); k < team.packet_bytes / 8 && p != team.rank;
-                 k += Machine::THREADS) {
-                Machine::put(packets(team.rank, p) + k, {});
-                if (k < GPU_HEADER_WORDS)
-                    Machine::put(header(team.rank, p) + k, {});
-            }
-        }
-        Machine::fence(team.one_gpu);
-        return sound();
-    }
-
-    /* A round without data. After it, each rank sees what the others wrote before it: at once if
-     * it `reads` that, and else in its next kernel. */
-    PROTOCOL_FN bool meet(bool reads)
-    {
-        round++;
-        Machine::barrier();
-        for_ranks([&](unsigned p) {
-            Machine::fence(team.one_gpu);
-            if (p != team.rank)
-                put(header(p, team.rank), 0);
-        });
-        for_ranks([&](unsigned p) {
-            uint64_t word;
-            if (p != team.rank)
-                get<1>(header(team.rank, p), &word, p);
-            if (reads)
-                Machine::fence(team.one_gpu);
-        });
-        return end_round();
-    }
-
-    /* The same as a call's first round. */
-    PROTOCOL_FN bool meet_with_headers()
-    {
-        round++;
-        for_ranks([&](unsigned p) {
-            Machine::fence(team.one_gpu);
-            send_header<GPU_HEADER_MOST>(p);
-        });
-        for_ranks([&](unsigned p) {
-            receive_header<GPU_HEADER_MOST>(p);
-            Machine::fence(team.one_gpu);
-        });
-        return end_round();
     }
 
     /* ---- Gates ---- */
@@ -279,18 +143,7 @@ private:
         Machine::barrier();
     }
 
-    /* ---- Small calls. A thread has one chunk for one rank, and takes as few steps as it can: at
-     * this size, its instructions cost more than the memory's latency. ---- */
-
-    template <class Each> PROTOCOL_FN void for_chunks(Each each) const
-    {
-        for (unsigned first = 0; first < GPU_THREADS; first += Machine::THREADS) {
-            const unsigned thread = first + Machine::thread(), p = thread >> team.thread_bits;
-            const unsigned k = thread - (p << team.thread_bits);
-            if (p < team.size && k * CHUNK < call.part)
-                each(p, k, Machine::channel() * call.part + k * CHUNK);
-        }
-    }
+    /* ---- Small calls ---- */
 
     /* What a range has of the `most` bytes from `at` on. */
     static PROTOCOL_FN unsigned within(uint64_t bytes, unsigned at, unsigned most = CHUNK)
@@ -325,7 +178,7 @@ private:
             put(packets(p, team.rank) + 2 * k, shared.stage[p][k].low);
             put(packets(p, team.rank) + 2 * k + 1, shared.stage[p][k].high);
         });
-        for_ranks([&](unsigned p) { send_header<GPU_HEADER_MOST>(p); });
+        for_ranks([&](unsigned p) { this->template send_header<GPU_HEADER_MOST>(p); });
         if (call.phase == GPU_BEFORE_GATE) {
             if (Machine::channel() == 0 && Machine::thread() == 0 && arrive())
                 open_gates<Machine>(team);
@@ -346,14 +199,14 @@ private:
                 shared.job.n_sources  = team.size;
                 shared.job.n_targets  = 1;
             }
-            receive_header<GPU_HEADER_MOST>(p);
+            this->template receive_header<GPU_HEADER_MOST>(p);
             shared.job.factors[p] = shared.headers[p][GPU_HEADER_FACTOR];
         });
         for_chunks([&](unsigned p, unsigned k, unsigned at) {
             uint64_t words[2] = {};
             if (p == team.rank || at >= bytes_due(call, p) || lost)
                 return;
-            get<2>(packets(team.rank, p) + 2 * k, words, p);
+            this->template get<2>(packets(team.rank, p) + 2 * k, words, p);
             shared.stage[p][k] = {words[0], words[1]};
         });
         if (!end_round())
@@ -385,8 +238,8 @@ private:
         if (call.phase == GPU_AFTER_GATE &&
             Machine::any(Machine::peek(&Base::region_of(team, team.rank)->served)))
             return end_round();
-        for_ranks([&](unsigned p) { send_header<GPU_HEADER_WORDS>(p); });
-        for_ranks([&](unsigned p) { receive_header<GPU_HEADER_WORDS>(p); });
+        for_ranks([&](unsigned p) { this->template send_header<GPU_HEADER_WORDS>(p); });
+        for_ranks([&](unsigned p) { this->template receive_header<GPU_HEADER_WORDS>(p); });
         if (!end_round())
             return false;
         uint64_t most = 0, unmapped = 0;
@@ -470,9 +323,6 @@ private:
         }
         return true;
     }
-
-    const gpu_call_t &call;
-    uint64_t          round = 0;
 };
 
 } // namespace protocol

@@ -51,6 +51,18 @@ static unsigned describe_channels(size_t bytes, size_t part, unsigned most)
     return (unsigned)MAX(1, MIN(howmany(bytes, part), most));
 }
 
+#define DESCRIBE_IS_ROW(name) || described->row == TUTTI_ROW_##name
+
+bool cuda_call_is_lean(const gpu_call_t *described)
+{
+    uint64_t bits = 0;
+    for (uint32_t p = 0; p < described->team.size; p++)
+        bits |= described->send[p].address | described->send[p].bytes | described->recv[p].address |
+                described->recv[p].bytes;
+    return described->small && !described->team.wary && bits % sizeof(gpu_packet_t) == 0 &&
+           described->divisor <= 1 && (described->moves GPU_LEAN_SUMS(DESCRIBE_IS_ROW));
+}
+
 unsigned cuda_worker_blocks(const gpu_call_t *described, unsigned multiprocessors)
 {
     return describe_channels(described->most, DESCRIBE_LARGE_PART, 2 * multiprocessors);

@@ -16,6 +16,9 @@ void cuda_lay_out(gpu_team_t *team, unsigned channels);
 unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team, unsigned channels,
                                   bool takes_turns, const tutti_call_t *call);
 
+/* Whether the lean kernel can do a call that has no gate. */
+bool cuda_call_is_lean(const gpu_call_t *described);
+
 /* The blocks with which one rank does a large call for all. */
 unsigned cuda_worker_blocks(const gpu_call_t *described, unsigned multiprocessors);
 

@@ -133,8 +133,9 @@ static ucc_status_t enqueue_launch(const cuda_group_t *group, void *stream, unsi
         described->phase = GPU_AFTER_GATE;
         gate             = &group->page->ranks[group->rank].gate;
     }
-    return status == UCC_OK ? group->ops->launch(launcher, stream, gate, TUTTI_KERNEL_COLLECTIVE,
-                                                 blocks, described)
+    const tutti_kernel_t kernel =
+        !gate && cuda_call_is_lean(described) ? TUTTI_KERNEL_LEAN : TUTTI_KERNEL_COLLECTIVE;
+    return status == UCC_OK ? group->ops->launch(launcher, stream, gate, kernel, blocks, described)
                             : status;
 }
 
