@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-#define MESSAGES_PIECE_BYTES ((size_t)512 << 10)
+#define MESSAGES_PIECE_BYTES ((size_t)1 << 20)
 #define MESSAGES_WINDOW      4U
 /* Where a launch has so many FIFOs that they would take more, each gets fewer slots. */
 #define MESSAGES_PINNED_BYTES ((size_t)16 << 20)
