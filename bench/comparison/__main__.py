@@ -20,6 +20,7 @@ from .modes import MAIN, MODES, OTHERS, Mode, Series
 from .race import Race, Rules
 
 T = TypeVar("T")
+STEPS = ["ring", "token", "fsdp", "ddp"]
 
 
 def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -68,7 +69,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--before", type=Path, metavar="PREFIX", help="another Tutti, for the contender 'before'")
     add("-n", "--ranks", type=listed(Stage.parse), help="such as 2,4,8, or layouts: 2x4,3+1")
     add("-w", "--who", type=listed(one_of([*CONTENDERS])), help=", ".join(CONTENDERS))
-    add("-c", "--collectives", type=listed(one_of([*MAIN, *OTHERS, "ring", "token", "fsdp"])))
+    add("-c", "--collectives", type=listed(one_of([*MAIN, *OTHERS, *STEPS])))
     add("-s", "--sizes", type=listed(parse_size), help="bytes of the larger buffer: 32,16K,1M")
     add(
         "--tables",

@@ -19,6 +19,17 @@ inline ucc_status_t enqueue(const Team &team, ucc_coll_args_t args, CUstream str
     return status;
 }
 
+inline tutti_advice_t advice_for(const Team     &team,
+                                 ucc_coll_args_t args = {.coll_type = UCC_COLL_TYPE_BARRIER})
+{
+    ucc_coll_req_h request;
+    tutti_advice_t advice;
+    EXPECT_OK(ucc_collective_init(&args, &request, team.handle));
+    tutti_request_prepare(request, own_stream(), &advice);
+    ucc_collective_finalize(request);
+    return advice;
+}
+
 inline ucc_status_t outcome(const Team &team)
 {
     gpu_wait();

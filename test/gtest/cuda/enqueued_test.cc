@@ -114,6 +114,25 @@ TEST(CudaEnqueuedBits, AreThoseOfTheHostPathInEveryReduction)
     });
 }
 
+TEST(CudaEnqueuedAdvice, WhereRanksTakeTurnsALargeCallIsPostedUnlessItsBuffersAreMapped)
+{
+    ONLY_ON_THE_DOUBLE("choose how the ranks stand");
+    Job job = gpu_job(2).env("CUDA_DOUBLE_MPS", "0");
+    run_on_gpu(job, [](Rank &rank) {
+        GpuMemory   plain, pool(BUFFER_CUDA_ASYNC);
+        const Shape shape = {UCC_COLL_TYPE_ALLREDUCE, 300000};
+        Collective  small(small_sum, rank.world, pool, pool),
+            mappable(shape, rank.world, plain, plain), unmappable(shape, rank.world, pool, pool);
+        set_up(rank);
+        EXPECT_EQ(TUTTI_ADVICE_IN_LINE, advice_for(rank.world, small.args));
+        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for(rank.world, unmappable.args));
+        while (advice_for(rank.world, mappable.args) != TUTTI_ADVICE_IN_LINE)
+            rank.poll();
+        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for(rank.world, unmappable.args));
+        rank.meet();
+    });
+}
+
 TEST_P(CudaEnqueued, ACallWaitsForNoPeerAndNoEarlierWork)
 {
     run(job(2), [](Rank &rank) {

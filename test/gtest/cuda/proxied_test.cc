@@ -355,25 +355,14 @@ TEST_F(CudaProxied, ATeamThatIsDestroyedEndsItsCallsFirst)
     });
 }
 
-tutti_advice_t advice_for_barrier(const Rank &rank)
-{
-    ucc_coll_args_t args = {.coll_type = UCC_COLL_TYPE_BARRIER};
-    ucc_coll_req_h  request;
-    tutti_advice_t  advice;
-    EXPECT_OK(ucc_collective_init(&args, &request, rank.world.handle));
-    tutti_request_prepare(request, own_stream(), &advice);
-    ucc_collective_finalize(request);
-    return advice;
-}
-
 TEST_F(CudaProxied, EnqueueingIsAdvisedOnlyOnceAllRanksHavePromisedIt)
 {
     run(job({0, 1}), [](Rank &rank) {
-        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
+        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for(rank.world));
         set_up(rank);
-        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
+        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for(rank.world));
         ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
-        EXPECT_EQ(TUTTI_ADVICE_ENQUEUE, advice_for_barrier(rank));
+        EXPECT_EQ(TUTTI_ADVICE_ENQUEUE, advice_for(rank.world));
     });
 }
 
@@ -382,7 +371,7 @@ TEST_F(CudaProxied, RanksThatTakeTurnsOnOneMachineHaveAllPost)
     ONLY_ON_THE_DOUBLE("choose how the ranks stand");
     run(job({0, 0, 1}).env("CUDA_DOUBLE_MPS", "0"), [](Rank &rank) {
         ASSERT_OK(tutti_team_open_streams(rank.world.handle, own_stream(), INFINITY));
-        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for_barrier(rank));
+        EXPECT_EQ(TUTTI_ADVICE_POST, advice_for(rank.world));
     });
 }
 

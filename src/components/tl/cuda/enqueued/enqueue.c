@@ -325,8 +325,8 @@ static bool enqueue_suits_transfer(const cuda_group_t *group, uint32_t peer)
     return peer == group->rank || !(cuda_take_turns(ours, its) || cuda_same_context(ours, its));
 }
 
-/* Where ranks take turns, a large call is posted. Its buffers may be unmapped, and a process whose
- * stream waits for an event keeps the GPU: see cuda_ahead_is_due. */
+/* Where ranks take turns, a process whose stream waits for an event keeps the GPU: see
+ * cuda_ahead_is_due. And a large call would spin, unless one rank can do it for all. */
 static tutti_advice_t enqueue_advise(cuda_group_t *group, const tutti_stream_call_t *what)
 {
     const cuda_enqueue_t setting = group->context->settings->enqueue;
@@ -342,8 +342,12 @@ static tutti_advice_t enqueue_advise(cuda_group_t *group, const tutti_stream_cal
         return TUTTI_ADVICE_POST;
     if (setting == CUDA_ENQUEUE_ALWAYS || !(group->shares_context || group->takes_turns))
         return TUTTI_ADVICE_ENQUEUE;
-    enqueue_describe(group, what->call, &described);
-    return described.small && !group->shares_context ? TUTTI_ADVICE_IN_LINE : TUTTI_ADVICE_POST;
+    if (group->shares_context)
+        return TUTTI_ADVICE_POST;
+    enqueue_side_t src, dst;
+    enqueue_describe_fully(group, what, &described, &src, &dst);
+    return described.small || (described.mapped && group->one_gpu) ? TUTTI_ADVICE_IN_LINE
+                                                                   : TUTTI_ADVICE_POST;
 }
 
 /* One that joins its peers' call has a stream of ours. */
