@@ -211,7 +211,9 @@ static void step_message(const tutti_executor_t *executor, const lane_t *lane,
     pending->exposes          = step->at.space <= TUTTI_SPACE_DST;
     pending->message.buffer   = address_of(lane, step->at);
     pending->message.bytes    = step->bytes;
-    pending->message.mem_type = mem_type_of(executor->call, step->at);
+    pending->message.mem_type = TUTTI_UNLIKELY(wire->offload) && !pending->exposes
+                                    ? wire->offload->scratch_type
+                                    : mem_type_of(executor->call, step->at);
     pending->message.paced    = !pending->unjudged && lane_paces(executor, lane);
     (pending->unjudged ? wire->recv : wire->send)(
         wire, step->peer, (unsigned)(lane - executor->lanes), &pending->message);

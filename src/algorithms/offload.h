@@ -1,5 +1,5 @@
 /* A GPU that does a call's copies and sums at the host's orders, in their order. The host then
- * touches no buffer of that call, and only sends and receives the scratch memory. */
+ * touches no buffer of that call, and only starts its messages. */
 #ifndef TUTTI_ALGORITHMS_OFFLOAD_H
 #define TUTTI_ALGORITHMS_OFFLOAD_H
 
@@ -17,11 +17,13 @@ typedef struct tutti_offload_job {
 
 typedef struct tutti_offload tutti_offload_t;
 struct tutti_offload {
-    char *scratch; /* TUTTI_LANE_BYTES for each lane, which both the host and the GPU reach. */
-    char *staging; /* GPU memory for a hierarchy's fragments, if the call needs any. */
-    bool  meets;   /* Every machine's GPUs can run a call among themselves. */
+    char *scratch; /* TUTTI_LANE_BYTES for each lane, which the GPU and the transports reach. */
+    ucc_memory_type_t scratch_type;
+    char             *staging; /* GPU memory for a hierarchy's fragments, if the call needs any. */
+    bool              meets;   /* Every machine's GPUs can run a call among themselves. */
 
-    /* Gives the job's ticket, which is never 0. UCC_INPROGRESS while there is no room for it. */
+    /* Gives the job's ticket, or 0 if it has ended. UCC_INPROGRESS while there is no room for it.
+     */
     ucc_status_t (*add)(tutti_offload_t *offload, const tutti_offload_job_t *job, uint64_t *ticket);
     bool (*has_ended)(tutti_offload_t *offload, uint64_t ticket);
     /* Runs a call among this machine's ranks. It is polled while it answers UCC_INPROGRESS. */

@@ -76,11 +76,23 @@ typedef struct gpu_agent {
     gpu_copy_t before, after; /* A small call's way to pinned memory, and back. */
 } gpu_agent_t;
 
-/* Agents and collectives are one kernel, since each kernel has its own copy of all reductions. */
+/* More than the cost model ever has a plan add at once. */
+#define GPU_LONE_JOB_SOURCES 40U
+
+/* The parameter for one job of a posted call. `region` has a word that counts blocks. */
+typedef struct gpu_lone_job {
+    gpu_team_t team;
+    uint64_t   region, ended;
+    gpu_job_t  job;
+    uint64_t   sources[GPU_LONE_JOB_SOURCES];
+} gpu_lone_job_t;
+
+/* These are one kernel, since each kernel has its own copy of all reductions. */
 typedef union gpu_launch {
-    gpu_team_t  team;
-    gpu_call_t  collective;
-    gpu_agent_t agent;
+    gpu_team_t     team;
+    gpu_call_t     collective;
+    gpu_agent_t    agent;
+    gpu_lone_job_t lone;
 } gpu_launch_t;
 
 #endif

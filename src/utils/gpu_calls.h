@@ -90,7 +90,7 @@ typedef struct gpu_page {
 
 /* ---- The kernels' parameters ---- */
 
-typedef enum { GPU_COLLECTIVE, GPU_TRANSFERS, GPU_AGENT } gpu_kind_t;
+typedef enum { GPU_COLLECTIVE, GPU_TRANSFERS, GPU_AGENT, GPU_LONE_JOB } gpu_kind_t;
 
 /* Every parameter starts with this. */
 typedef struct gpu_team {

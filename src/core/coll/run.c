@@ -1,6 +1,7 @@
 /* Gives the executor's messages their transport and their header, and pools the executors. */
 #include "core/coll/run.h"
 
+#include "core/coll/gpu_sums.h"
 #include "core/coll/hierarchy.h"
 #include "core/coll/one_sided.h"
 #include "core/mem/buffers.h"
@@ -151,6 +152,22 @@ static void run_choose_memory(const tutti_request_t *request, tutti_wire_t *wire
     wire->mem_types       = request->team->one_machine ? local : remote;
 }
 
+/* Terms can land in GPU memory where all peers are remote. A forced algorithm may add more of them
+ * at once than a kernel takes. */
+static bool run_may_sum_on_gpu(const tutti_request_t *request, const tutti_wire_t *wire,
+                               tutti_choice_t choice)
+{
+    return wire->mem_types & UCC_BIT(UCC_MEMORY_TYPE_CUDA) && !request->team->one_machine &&
+           !wire->layout && !choice.algorithm;
+}
+
+static void run_rest(ucc_context_h context, tutti_run_t *run)
+{
+    if (TUTTI_UNLIKELY(run->wire.offload))
+        tutti_gpu_sums_return(context, run->wire.offload);
+    SLIST_INSERT_HEAD(&context->idle_runs, run, entry);
+}
+
 /* A one-sided call's second plan. */
 TUTTI_COLD static ucc_status_t run_follow_exchange(tutti_request_t *request)
 {
@@ -169,7 +186,7 @@ static ucc_status_t run_settle(tutti_request_t *request, ucc_status_t status)
         status = run_follow_exchange(request);
     if (status != UCC_OK)
         return status;
-    SLIST_INSERT_HEAD(&request->team->context->idle_runs, request->run, entry);
+    run_rest(request->team->context, request->run);
     request->run = NULL;
     return UCC_OK;
 }
@@ -193,6 +210,8 @@ ucc_status_t tutti_run_post(tutti_request_t *request, tutti_choice_t choice)
     tutti_hierarchy_describe(request, &run->wire);
     if (route->remote) { /* Only a call of one rank has none. */
         run_choose_memory(request, &run->wire);
+        if (TUTTI_UNLIKELY(run_may_sum_on_gpu(request, &run->wire, choice)))
+            run->wire.offload = tutti_gpu_sums_take(request);
         run->may_jam = route->local->tl->check && !team->detour;
         team->polls |= 1U << tutti_transport_index(team->context, route->local) |
                        1U << tutti_transport_index(team->context, route->remote);
@@ -256,7 +275,7 @@ void tutti_runs_reap(ucc_context_h context)
             continue;
         }
         *link = SLIST_NEXT(run, entry);
-        SLIST_INSERT_HEAD(&context->idle_runs, run, entry);
+        run_rest(context, run);
     }
 }
 
@@ -274,4 +293,5 @@ void tutti_runs_free(ucc_context_h context)
     runs_free(SLIST_FIRST(&context->idle_runs));
     runs_free(SLIST_FIRST(&context->draining_runs));
     tutti_planner_destroy(context->planner);
+    tutti_gpu_sums_free(context);
 }

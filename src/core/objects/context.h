@@ -86,10 +86,12 @@ struct ucc_context {
     uint32_t sends;                        /* The number of the callers' last. */
     SLIST_HEAD(, tutti_run) idle_runs, draining_runs;
     struct tutti_gpu_staging *gpu_staging; /* From the first large send between GPUs on. */
-    struct tutti_planner     *planner;
-    struct tutti_trace       *trace; /* NULL unless a setting asks for one. */
-    uint64_t                  refused;
-    bool                      saw_tags; /* Peers learn of tagged calls only by asking. */
+    struct tutti_gpu_sums
+        *gpu_sums; /* From the first large sum of GPU buffers between machines on. */
+    struct tutti_planner *planner;
+    struct tutti_trace   *trace; /* NULL unless a setting asks for one. */
+    uint64_t              refused;
+    bool                  saw_tags; /* Peers learn of tagged calls only by asking. */
 
     /* ---- Written by wireup/ ---- */
     bool               crowded; /* Our local peers and we outnumber our cores. */

@@ -2,6 +2,7 @@
 #include "core/proxy/agent.h"
 
 #include "core/coll/enqueued.h"
+#include "core/coll/gpu_sums.h"
 
 #include <math.h>
 #include <string.h>
@@ -30,42 +31,6 @@ static bool agent_has_ended(tutti_offload_t *offload, uint64_t ticket)
     return agent->jobs_ended >= ticket;
 }
 
-/* How many partial results are joined once this term has been read. Runs of up to `most` terms are
- * folded, and longer ones are cut in the middle. */
-static uint64_t agent_joins(uint32_t terms, uint32_t most, uint32_t term)
-{
-    tutti_group_t group = {0, terms};
-    uint64_t      joins = 0;
-    while (group.end - group.first > most) {
-        const uint32_t middle = tutti_group_middle(group);
-        joins += term + 1 == group.end;
-        *(term < middle ? &group.end : &group.first) = middle;
-    }
-    return joins + (term > group.first);
-}
-
-static gpu_job_t agent_describe(const tutti_offload_job_t *job, uint32_t most)
-{
-    const tutti_reduction_t *reduction = job->reduction;
-    gpu_job_t                head      = {.target        = (uintptr_t)job->target,
-                                          .bytes         = job->bytes,
-                                          .divisor       = 1,
-                                          .n_sources     = job->n_sources,
-                                          .row           = GPU_ROW_COPY,
-                                          .element_bytes = reduction ? (uint8_t)reduction->element_bytes : 1,
-                                          .from_wide     = job->flags & TUTTI_REDUCE_FROM_WIDE,
-                                          .to_wide       = job->flags & TUTTI_REDUCE_TO_WIDE};
-    head.plain                         = job->n_sources <= most && !head.from_wide && !head.to_wide;
-    if (job->factor) {
-        head.row    = GPU_ROW_SCALED + tutti_scale_row_find(reduction->datatype);
-        head.factor = *job->factor;
-    } else if (reduction) {
-        head.row     = tutti_row_find(reduction->datatype, reduction->op);
-        head.divisor = tutti_reduction_divisor(reduction, job->flags);
-    }
-    return head;
-}
-
 static bool agent_has_room(proxy_agent_t *agent, size_t words)
 {
     if (agent_has_ended(&agent->offload, agent->jobs))
@@ -86,19 +51,14 @@ static ucc_status_t agent_add(tutti_offload_t *offload, const tutti_offload_job_
     if (!agent_has_room(agent, words))
         return UCC_INPROGRESS;
 
-    const bool in_pairs =
-        job->flags & TUTTI_REDUCE_IN_PAIRS && tutti_reduction_is_grouped(job->reduction);
-    const uint32_t  most = in_pairs ? 2 : TUTTI_FOLD_RANKS;
-    const gpu_job_t head = agent_describe(job, most);
+    const gpu_job_t head = tutti_gpu_job_head(job);
     uint64_t       *ring = agent->page->orders.ring;
     uint32_t        at = agent->job_starts[agent->jobs % GPU_AGENT_JOBS] = (uint32_t)agent->orders;
     for (size_t k = 0; k < GPU_JOB_WORDS; k++)
         memcpy(&ring[at++ % GPU_AGENT_WORDS], (const char *)&head + k * sizeof(*ring),
                sizeof(*ring));
     for (uint32_t k = 0; k < job->n_sources; k++)
-        ring[at++ % GPU_AGENT_WORDS] =
-            (uintptr_t)job->sources[k] |
-            (head.plain ? 0 : agent_joins(job->n_sources, most, k) << GPU_JOB_JOINS_SHIFT);
+        ring[at++ % GPU_AGENT_WORDS] = tutti_gpu_job_source(job, &head, k);
     agent_order(agent, words);
     *ticket = ++agent->jobs;
     return UCC_OK;

@@ -77,7 +77,7 @@ TEST_F(Cluster, UcxGetsTheCallersGpuBuffersByDefaultAndWithATimeout)
     run_on_gpu(job, [](Rank &rank) {
         GpuMemory plain, stitched(BUFFER_CUDA_STITCHED);
         for (const bool timed : {false, true}) {
-            /* Only the terms that the CPU is to add up land elsewhere. */
+            /* Only the terms that are to be added up land elsewhere. */
             for (const auto &[shape, bytes] :
                  {std::pair<Shape, size_t>{{UCC_COLL_TYPE_BCAST, COUNT}, BLOCK},
                   {{UCC_COLL_TYPE_ALLGATHER, COUNT}, 2 * BLOCK},
@@ -88,6 +88,58 @@ TEST_F(Cluster, UcxGetsTheCallersGpuBuffersByDefaultAndWithATimeout)
             EXPECT_EQ(
                 0U,
                 handed_by(rank, {UCC_COLL_TYPE_BCAST, 16 * COUNT}, stitched, timed).log.gpu_bytes);
+        }
+    });
+}
+
+/* With one rank on each machine, and on rails. */
+TEST_F(Cluster, LargeSumsCopyNothingToTheHost)
+{
+    for (const Machines &machines : {Machines{0, 1, 2}, {0, 0, 1, 1}}) {
+        Job job = job_over(machines, "ucx,ports");
+        run_on_gpu(job, [](Rank &rank) {
+            GpuMemory gpu;
+            for (const ucc_coll_type_t type :
+                 {UCC_COLL_TYPE_ALLREDUCE, UCC_COLL_TYPE_REDUCE, UCC_COLL_TYPE_REDUCE_SCATTER})
+                for (const ucc_datatype_t datatype : {UCC_DT_FLOAT32, UCC_DT_BFLOAT16}) {
+                    const Handed handed = handed_by(rank, {type, 600001, datatype, UCC_OP_AVG}, gpu,
+                                                    datatype == UCC_DT_FLOAT32);
+                    EXPECT_GT(handed.log.gpu_bytes, 0U);
+                    EXPECT_LT(handed.log.host_bytes, 4096U);
+                }
+        });
+    }
+}
+
+TEST_F(Cluster, SumsOnTheGpuHaveTheTeamsBits)
+{
+    const Machines machines = {0, 1, 2, 3, 4};
+    Job            job      = job_over(machines, "ucx,ports");
+    run_on_gpu(job, [&](Rank &rank) {
+        Random    random(rank.seed);
+        GpuMemory gpu;
+        for (unsigned round = 0; round < 10; round++) {
+            BitsCall call = random_bits_call(random, rank.size, rank.size * (30000 + round));
+            call.tagged = call.odd_ranks = false;
+            check_bits(rank, machines, call, gpu);
+        }
+    });
+}
+
+TEST_F(Cluster, SumsThatRunAtOnceOrLackGpuMemoryAreRightToo)
+{
+    Job job = noisy(job_over({0, 1}, "ucx"));
+    run_on_gpu(job, [](Rank &rank) {
+        GpuMemory   gpu;
+        const Shape shape = {UCC_COLL_TYPE_ALLREDUCE, 400000, UCC_DT_FLOAT32};
+        Collective  first(shape, rank.world, gpu, gpu), second(shape, rank.world, gpu, gpu);
+        if (rank.id == 1)
+            DRIVER(cuda_double_fail)("cuMemAlloc", 1);
+        ASSERT_OK(first.start());
+        ASSERT_OK(second.start());
+        for (Collective *call : {&second, &first}) {
+            ASSERT_OK(call->finish(rank));
+            EXPECT_TRUE(call->correct());
         }
     });
 }
@@ -228,9 +280,9 @@ TEST_F(Cluster, EachLocalRankCarriesItsShareOfGpuBuffers)
         const size_t count = 3 << 16, share = 4 * count / 3;
         for (const auto &[shape, bytes] :
              {std::pair<Shape, size_t>{{UCC_COLL_TYPE_BCAST, count}, share},
-              {{UCC_COLL_TYPE_ALLREDUCE, count, UCC_DT_FLOAT32}, share},
+              {{UCC_COLL_TYPE_ALLREDUCE, count, UCC_DT_FLOAT32}, 2 * share},
               {{UCC_COLL_TYPE_ALLGATHER, count / 6}, share},
-              {{UCC_COLL_TYPE_REDUCE_SCATTER, count / 6, UCC_DT_FLOAT32}, share / 2}}) {
+              {{UCC_COLL_TYPE_REDUCE_SCATTER, count / 6, UCC_DT_FLOAT32}, share}}) {
             const size_t handed = handed_by(rank, shape, gpu, true).log.gpu_bytes;
             EXPECT_TRUE(bytes <= handed && handed <= 3 * bytes / 2) << handed;
             EXPECT_TRUE(mentions(rank.said(), {"hierarchy"}));

@@ -68,8 +68,10 @@ static void *in_host(const void *buffer, size_t bytes, ucp_request_param_t *para
         messages[n_messages++].bytes = bytes;
     }
     if (!(param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) ||
-        param->memory_type != UCS_MEMORY_TYPE_CUDA || !lets("ucx"))
+        param->memory_type != UCS_MEMORY_TYPE_CUDA || !lets("ucx")) {
+        seen.host_bytes += bytes;
         return (void *)buffer;
+    }
     seen.gpu_bytes += bytes;
     seen.messages_without_context += !has_context();
     param->memory_type = UCS_MEMORY_TYPE_HOST;

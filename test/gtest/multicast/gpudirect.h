@@ -9,7 +9,7 @@ extern "C" {
 #endif
 
 typedef struct gpudirect_log {
-    size_t   gpu_bytes;
+    size_t   gpu_bytes, host_bytes;
     unsigned messages_without_context, polls_in_context; /* Of CUDA, once a GPU buffer is there. */
     char     settings[1024];                             /* Those for cards, as "NAME=VALUE ". */
 } gpudirect_log_t;

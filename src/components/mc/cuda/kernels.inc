@@ -3,6 +3,7 @@ cuda_protocol = \
 	src/components/mc/cuda/protocol/block.h \
 	src/components/mc/cuda/protocol/channel.h \
 	src/components/mc/cuda/protocol/collective.h \
+	src/components/mc/cuda/protocol/jobs.h \
 	src/components/mc/cuda/protocol/lean.h \
 	src/components/mc/cuda/protocol/mover.h \
 	src/components/mc/cuda/protocol/rounds.h \

@@ -4,8 +4,8 @@
 #ifndef TUTTI_MC_CUDA_PROTOCOL_AGENT_H
 #define TUTTI_MC_CUDA_PROTOCOL_AGENT_H
 
+#include "components/mc/cuda/protocol/jobs.h"
 #include "components/mc/cuda/protocol/transfers.h"
-#include "components/mc/cuda/protocol/tree.h"
 #include "components/mc/cuda/protocol/worker.h"
 
 namespace protocol
@@ -13,11 +13,7 @@ namespace protocol
 
 template <class Machine> class Agent
 {
-    /* Each group of blocks sees itself as a whole launch. */
-    struct Movers : Machine {
-        static PROTOCOL_FN unsigned channel() { return Machine::channel() - 1; }
-        static PROTOCOL_FN unsigned channels() { return GPU_AGENT_MOVERS; }
-    };
+    /* The blocks for local calls see themselves as a whole launch. */
     struct Locals : Machine {
         static PROTOCOL_FN unsigned channel() { return Machine::channel() - GPU_AGENT_FIRST_LOCAL; }
         static PROTOCOL_FN unsigned channels()
@@ -172,34 +168,6 @@ private:
             copy(agent.after);
     }
 
-    PROTOCOL_FN uint64_t ring_word(uint32_t at) const
-    {
-        return Machine::template load<uint64_t>(
-            address(&region->orders.ring[at % GPU_AGENT_WORDS]));
-    }
-
-    PROTOCOL_FN void do_plain_job(const gpu_job_t &job, uint32_t first) const
-    {
-        const gpu_range_t part = block_part<Movers>(0, job.bytes);
-        if (job.row == GPU_ROW_COPY)
-            return copy({job.target + part.address, ring_word(first) + part.address, part.bytes});
-        for (unsigned k = Machine::thread(); k < job.n_sources; k += Machine::THREADS) {
-            shared.job.sources[k] = ring_word(first + k) + part.address;
-            shared.job.factors[k] = job.factor;
-        }
-        if (Machine::thread() == 0) {
-            shared.job.targets[0]         = job.target + part.address;
-            shared.job.bytes              = part.bytes;
-            shared.job.n_sources          = job.n_sources;
-            shared.job.n_targets          = 1;
-            shared.calls[0].row           = job.row;
-            shared.calls[0].divisor       = job.divisor;
-            shared.calls[0].element_bytes = job.element_bytes;
-        }
-        Machine::barrier();
-        Move::run(shared, shared.calls[0]);
-    }
-
     /* A job may read what the one before has written, so all blocks end that first. */
     PROTOCOL_FN void do_jobs() const
     {
@@ -214,12 +182,10 @@ private:
             uint64_t  head[GPU_JOB_WORDS];
             gpu_job_t job;
             for (uint64_t &word : head)
-                word = ring_word(at++);
+                word = Sources{region->orders.ring, at++}.at<Machine>(0);
             memcpy(&job, head, sizeof(job));
-            if (job.plain)
-                do_plain_job(job, at);
-            else
-                Tree<Movers>::run(job, region->orders.ring, at);
+            run_job<Machine>(job, {region->orders.ring, at},
+                             {Machine::channel() - 1, GPU_AGENT_MOVERS}, shared);
             at += job.n_sources;
             report(&region->moved, GPU_AGENT_MOVERS, &page->jobs_ended[done % GPU_AGENT_JOBS],
                    done + 1);
@@ -255,6 +221,8 @@ template <class Machine> PROTOCOL_FN void run_launch(const gpu_launch_t &launch,
 {
     if (launch.team.kind == GPU_AGENT)
         Agent<Machine>::run(launch.agent, shared);
+    else if (launch.team.kind == GPU_LONE_JOB)
+        run_lone_job<Machine>(launch.lone, shared);
     else
         run_collective<Machine>(launch.collective, shared);
 }

@@ -12,15 +12,37 @@
 namespace protocol
 {
 
+/* A job's sources lie in a ring, from word `first` on. */
+struct Sources {
+    const uint64_t *ring;
+    uint32_t        first;
+
+    template <class Machine> PROTOCOL_FN uint64_t at(uint32_t k) const
+    {
+        return Machine::template load<uint64_t>(
+            reinterpret_cast<uint64_t>(&ring[(first + k) % GPU_AGENT_WORDS]));
+    }
+};
+
+/* Which of the blocks that share a job this one is. */
+struct Share {
+    unsigned block, blocks;
+
+    PROTOCOL_FN gpu_range_t of(uint64_t length) const
+    {
+        const uint64_t each = part_bytes(length, blocks);
+        return cut({0, length}, block * each, each);
+    }
+};
+
 template <class Machine> class Tree
 {
 public:
-    /* Does this block's part. The sources lie in `ring`, from word `first` on. */
-    static PROTOCOL_OUTLINE void run(const gpu_job_t &job, const uint64_t *ring, uint32_t first)
+    static PROTOCOL_OUTLINE void run(const gpu_job_t &job, Sources sources, Share share)
     {
 #define TREE_CASE(OP, element, combine, finish, datatypes) \
     case TUTTI_ROW_##OP##_##element:                       \
-        return reduce<OP##_##element>(job, ring, first);
+        return reduce<OP##_##element>(job, sources, share);
         switch (job.row) {
             TUTTI_GPU_REDUCTIONS(TREE_CASE)
         default:
@@ -87,24 +109,23 @@ private:
         write<Row>(job.target, index, job.divisor > 1 ? Row::divide(value, job.divisor) : value);
     }
 
-    /* Most terms lie across the PCIe bus, so a thread has several floats' loads in flight. */
+    /* Terms may lie across the PCIe bus, so a thread has several floats' loads in flight. */
     template <class Row>
-    static PROTOCOL_OUTLINE void reduce(const gpu_job_t &job, const uint64_t *ring, uint32_t first)
+    static PROTOCOL_OUTLINE void reduce(const gpu_job_t &job, Sources sources, Share share)
     {
         using Value              = typename Row::Value;
         constexpr unsigned DEPTH = std::is_same_v<Value, float> ? 4 : 1;
         constexpr uint64_t STEP  = Machine::THREADS;
-        const gpu_range_t  part  = block_part<Machine>(0, job.to_wide ? job.bytes / sizeof(float)
-                                                                      : job.bytes / Row::BYTES);
-        const uint64_t     end   = part.address + part.bytes;
+        const gpu_range_t  part =
+            share.of(job.to_wide ? job.bytes / sizeof(float) : job.bytes / Row::BYTES);
+        const uint64_t end = part.address + part.bytes;
 
         for (uint64_t at = part.address + Machine::thread(); at < end; at += DEPTH * STEP) {
             Value    partials[GPU_JOB_LEVELS][DEPTH], terms[DEPTH] = {};
             unsigned top = 0;
             for (uint32_t k = 0; k < job.n_sources; k++) {
-                const uint64_t source = Machine::template load<uint64_t>(
-                    reinterpret_cast<uint64_t>(&ring[(first + k) % GPU_AGENT_WORDS]));
-                const uint64_t base = source & ((1ULL << GPU_JOB_JOINS_SHIFT) - 1);
+                const uint64_t source = sources.at<Machine>(k);
+                const uint64_t base   = source & ((1ULL << GPU_JOB_JOINS_SHIFT) - 1);
                 PROTOCOL_UNROLL
                 for (unsigned d = 0; d < DEPTH; d++)
                     if (at + d * STEP < end)
