@@ -20,7 +20,7 @@ typedef struct comm {
     int               rank, size;
     unsigned          tags;  /* How many its persistent collectives have taken. */
     unsigned          users; /* The handle and our requests. Under the lock, as is the next. */
-    ucc_status_t      made;  /* What its early requests have last found of their team. */
+    ucc_status_t      made;  /* Of the requests' team, as request_catch_up last saw it. */
     uint64_t    *arrays;     /* Room for the counts of one call, until the library has read them. */
     struct comm *next_spare;
 } comm_t;

@@ -25,7 +25,7 @@ struct request {
     job_t                   job;
     LIST_ENTRY(request) entry; /* Among the spares, or the borrowers. */
     TAILQ_ENTRY(request) early_entry;
-    uint64_t *arrays; /* Those that an early one has taken from its communicator. */
+    uint64_t *arrays; /* An early one keeps its counts here, until the library has read them. */
 };
 
 /* A type or an operation that the program has freed while a request needs it. */
@@ -170,8 +170,8 @@ static bool request_add_spare(void)
     return true;
 }
 
-/* The caller holds the lock, here and in the next three. A post fails only on a team that is gone.
- */
+/* Posts it, or ends it with `status` if that is an error. A post fails only on a team that is gone.
+ * The caller holds the lock, here and in the next three functions. */
 static void request_post(request_t *request, ucc_status_t status)
 {
     request->code =
@@ -190,15 +190,14 @@ static ucc_status_t request_init(job_t *job)
     return ucc_collective_init(&job->args, &job->request, job->comm->teams[TEAM_REQUESTS]);
 }
 
-/* All teams are tested first, so that none is made between two of its requests. */
+/* Posts the early requests whose teams have been made. A test advances the library, so all tests
+ * come first. Otherwise a team could be made between two of its requests, and reorder them. */
 static void request_catch_up(void)
 {
     request_t *request, *next;
-    TAILQ_FOREACH (request, &request_early, early_entry)
-        request->job.comm->made = UCC_OPERATION_INITIALIZED;
     TAILQ_FOREACH (request, &request_early, early_entry) {
         comm_t *comm = request->job.comm;
-        if (comm->made == UCC_OPERATION_INITIALIZED)
+        if (comm->made == UCC_INPROGRESS)
             comm->made = ucc_team_create_test(comm->teams[TEAM_REQUESTS]);
     }
     for (request = TAILQ_FIRST(&request_early); request; request = next) {
