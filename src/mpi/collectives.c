@@ -8,9 +8,8 @@
 
 typedef int leave_fn(const call_t *call, void *own);
 
-/* `entry` is that of the call's blocking form with int counts. ENTRIES_OF lists the others after
- * it.
- */
+/* `entry` is that of the call's blocking form with int counts. ENTRIES_OF lists the other forms
+ * after it. */
 static int collectives_leave(call_t *call, entry_t entry, leave_fn *leave)
 {
     const entry_t narrow = entry + call->form, wide = narrow + (ENTRY_Bcast_c - ENTRY_Bcast);

@@ -1,5 +1,5 @@
 /* Each call gives its whole array to the MPI, which passes over our handles, and then adds ours to
- * the answer. While none of ours is active, it is the MPI's own call. Until then a wait is a loop
+ * the answer. While none of ours is active, it is the MPI's own call. Otherwise a wait is a loop
  * of tests, so that both sides are polled.
  *
  * Each test has a twin that completes nothing, MPI_Request_get_status*. `peek` selects that one. */

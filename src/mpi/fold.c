@@ -4,7 +4,8 @@
 
 #include "mpi/serve.h"
 
-/* A round's terms stay in the cache, but a share is not cut below the second. */
+/* A round is small enough for its terms to stay in the cache, unless that would make a rank's share
+ * smaller than FOLD_SHARE_BYTES. */
 #define FOLD_ROUND_BYTES (256 << 10)
 #define FOLD_SHARE_BYTES (16 << 10)
 

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* Up to here a fold gathers all ranks' terms, in one call. In shares it moves each twice. */
+/* A fold whose terms from all ranks fit this gathers them in one call. Larger ones go to fold.c. */
 #define JOB_FOLD_MOST_BYTES (128 << 10)
 
 /* How many blocks a side has. */
