@@ -56,7 +56,7 @@ typedef struct comm {
     atomic_bool  has_enqueued;  /* So a graph may be replaying its calls. */
     atomic_bool  ready, failed; /* These may also be read without the lock. */
 
-    uint32_t job_ranks[]; /* Each rank's number in lines. Fixed once `ready`. */
+    uint32_t job_ranks[]; /* The ranks as log lines name them. Fixed once `ready`. */
 } comm_t;
 
 /* Takes over a share of the context. The caller is the first user. Logs the cause of a NULL. */

@@ -45,70 +45,60 @@ ucc_status_t device_find(int ordinal, device_t *device)
     return status;
 }
 
-static void device_leave(void)
+/* Makes its context current, if it has one: the default stream is the current context's. */
+static ucc_status_t device_enter(const device_t *device)
 {
-    CUcontext ours;
-    cuda_driver.cuCtxPopCurrent(&ours);
+    return device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
 }
 
-/* The default stream is that of the current context, so the communicator's is made current. */
+/* Undoes device_enter, and returns `status`. */
+static ucc_status_t device_leave(const device_t *device, ucc_status_t status)
+{
+    CUcontext ours;
+    if (device->context)
+        cuda_driver.cuCtxPopCurrent(&ours);
+    return status;
+}
+
 ucc_status_t device_mark(const device_t *device, void *stream, tutti_mark_t *mark)
 {
-    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
-    if (status == UCC_OK) {
-        status = tutti_stream_mark(stream, mark);
-        device_leave();
-    }
-    return status;
+    const ucc_status_t status = device_enter(device);
+    return status == UCC_OK ? device_leave(device, tutti_stream_mark(stream, mark)) : status;
 }
 
 ucc_status_t device_follow(const device_t *device, void *stream, const tutti_mark_t *mark)
 {
-    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
-    if (status == UCC_OK) {
-        status = tutti_stream_wait(stream, mark);
-        device_leave();
-    }
-    return status;
+    const ucc_status_t status = device_enter(device);
+    return status == UCC_OK ? device_leave(device, tutti_stream_wait(stream, mark)) : status;
 }
 
 /* A rank without a GPU takes part too, so that its peers learn of that. */
 ucc_status_t device_open(const device_t *device, ucc_team_h team)
 {
-    ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
-    if (status == UCC_OK) {
-        status = tutti_team_open_streams(team, NULL, INFINITY);
-        if (device->context)
-            device_leave();
-    }
-    return status;
+    const ucc_status_t status = device_enter(device);
+    return status == UCC_OK ? device_leave(device, tutti_team_open_streams(team, NULL, INFINITY))
+                            : status;
 }
 
 ucc_status_t device_prepare(const device_t *device, ucc_coll_req_h request, void *stream,
                             tutti_advice_t *advice)
 {
-    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
-    if (status == UCC_OK) {
-        status = tutti_request_prepare(request, stream, advice);
-        device_leave();
-    }
-    return status;
+    const ucc_status_t status = device_enter(device);
+    return status == UCC_OK ? device_leave(device, tutti_request_prepare(request, stream, advice))
+                            : status;
 }
 
 ucc_status_t device_enqueue(const device_t *device, const ucc_coll_req_h *requests, size_t count,
                             void *stream)
 {
-    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
-    if (status == UCC_OK) {
-        status = tutti_requests_enqueue(requests, count, stream);
-        device_leave();
-    }
-    return status;
+    const ucc_status_t status = device_enter(device);
+    return status == UCC_OK ? device_leave(device, tutti_requests_enqueue(requests, count, stream))
+                            : status;
 }
 
 ucc_status_t device_join(const device_t *device, side_stream_t *side, void *stream, bool back)
 {
-    ucc_status_t status = CUDA_CALL(cuCtxPushCurrent, device->context);
+    ucc_status_t status = device_enter(device);
     if (status != UCC_OK)
         return status;
     if (!side->stream)
@@ -120,8 +110,7 @@ ucc_status_t device_join(const device_t *device, side_stream_t *side, void *stre
         status = CUDA_CALL(cuEventRecord, side->event, back ? side->stream : stream);
     if (status == UCC_OK)
         status = CUDA_CALL(cuStreamWaitEvent, back ? stream : side->stream, side->event, 0);
-    device_leave();
-    return status;
+    return device_leave(device, status);
 }
 
 void device_free_side(side_stream_t *side)
@@ -136,11 +125,9 @@ void device_free_side(side_stream_t *side)
 ucc_status_t device_read(const device_t *device, void *stream, void *dst, const void *src,
                          size_t bytes)
 {
-    ucc_status_t status = device->context ? CUDA_CALL(cuCtxPushCurrent, device->context) : UCC_OK;
-    if (device->context && status == UCC_OK) {
-        status = CUDA_CALL(cuStreamSynchronize, stream);
-        device_leave();
-    }
+    ucc_status_t status = device_enter(device);
+    if (device->context && status == UCC_OK)
+        status = device_leave(device, CUDA_CALL(cuStreamSynchronize, stream));
     return status == UCC_OK
                ? tutti_mem_copy(dst, UCC_MEMORY_TYPE_HOST, src,
                                 device->context ? UCC_MEMORY_TYPE_CUDA : UCC_MEMORY_TYPE_HOST,
@@ -148,7 +135,7 @@ ucc_status_t device_read(const device_t *device, void *stream, void *dst, const 
                : status;
 }
 
-/* As in NCCL, it is VMM wherever that can be exported, which programs rely on. */
+/* As in NCCL, ncclMemAlloc gives VMM memory where the GPU can export it. Programs rely on that. */
 static bool device_has_vmm(const device_t *device)
 {
     return cuda_device_has(device->ordinal,
@@ -165,13 +152,12 @@ static ucc_status_t device_alloc(void **address, size_t bytes)
         return status;
     if (!device.context)
         return (*address = malloc(bytes)) ? UCC_OK : error_no_memory("ncclMemAlloc");
-    if ((status = CUDA_CALL(cuCtxPushCurrent, device.context)) != UCC_OK)
+    if ((status = device_enter(&device)) != UCC_OK)
         return status;
-    status = device_has_vmm(&device) ? cuda_vmm_alloc(device.ordinal, bytes, &start)
-                                     : CUDA_CALL(cuMemAlloc, &start, bytes);
-    device_leave();
+    status   = device_has_vmm(&device) ? cuda_vmm_alloc(device.ordinal, bytes, &start)
+                                       : CUDA_CALL(cuMemAlloc, &start, bytes);
     *address = status == UCC_OK ? cuda_pointer(start) : NULL;
-    return status;
+    return device_leave(&device, status);
 }
 
 NCCL_DEFINE(ncclMemAlloc, void **address, size_t bytes)
@@ -187,13 +173,13 @@ NCCL_DEFINE(ncclMemFree, void *address)
         return error_result(status);
     if (!device.context) {
         free(address);
-    } else if ((status = CUDA_CALL(cuCtxPushCurrent, device.context)) == UCC_OK) {
+    } else if ((status = device_enter(&device)) == UCC_OK) {
         if (!device_has_vmm(&device))
             status = CUDA_CALL(cuMemFree, (CUdeviceptr)address);
         else if ((status = cuda_status("cuCtxSynchronize", cuda_driver.cuCtxSynchronize(),
                                        false)) == UCC_OK)
             cuda_vmm_free((CUdeviceptr)address);
-        device_leave();
+        device_leave(&device, status);
     }
     return error_result(status);
 }

@@ -22,12 +22,12 @@ typedef struct side_stream {
  */
 ucc_status_t device_find(int ordinal, device_t *device);
 
-/* As tutti_stream_mark and tutti_stream_wait. They take a GPU. */
+/* As tutti_stream_mark and tutti_stream_wait. They need a GPU. */
 ucc_status_t device_mark(const device_t *device, void *stream, tutti_mark_t *mark);
 ucc_status_t device_follow(const device_t *device, void *stream, const tutti_mark_t *mark);
 /* As tutti_team_open_streams. */
 ucc_status_t device_open(const device_t *device, ucc_team_h team);
-/* As tutti_request_prepare and tutti_requests_enqueue. They take a GPU. */
+/* As tutti_request_prepare and tutti_requests_enqueue. They need a GPU. */
 ucc_status_t device_prepare(const device_t *device, ucc_coll_req_h request, void *stream,
                             tutti_advice_t *advice);
 ucc_status_t device_enqueue(const device_t *device, const ucc_coll_req_h *requests, size_t count,

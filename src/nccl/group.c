@@ -10,8 +10,8 @@
 
 typedef struct group_call {
     comm_t        *comm;
-    op_t           op;    /* Its `name` is NULL if there is none, */
-    setup_args_t   setup; /* and so is this one's `caller`. */
+    op_t           op;    /* There is none if its `name` is NULL. */
+    setup_args_t   setup; /* There is none if its `caller` is NULL. */
     tutti_mark_t   after;
     bool           entered, started;
     bool           enqueues;
@@ -234,9 +234,23 @@ static void group_take_step(ucc_status_t (*step)(group_call_t *))
     }
 }
 
-/* As in NCCL, each stream that the group has on a communicator waits for all its ops there. */
+static bool group_has_host_memory(const group_call_t *call)
+{
+    void *const      buffers[] = {call->op.args.src.info.buffer, call->op.args.dst.info.buffer};
+    tutti_mem_attr_t attr;
+    for (unsigned i = 0; i < 2; i++)
+        if (buffers[i] && tutti_mem_query(buffers[i], 1, &attr) == UCC_OK &&
+            attr.type == UCC_MEMORY_TYPE_HOST)
+            return true;
+    return false;
+}
+
+/* An enqueued op is awaited only for host memory, which a program may read as soon as we return.
+ * For a posted one, as in NCCL, each stream that the group has on its communicator waits too. */
 static ucc_status_t group_wait(const group_call_t *call)
 {
+    if (call->enqueues)
+        return group_has_host_memory(call) ? tutti_team_wait(call->comm->team, INFINITY) : UCC_OK;
     tutti_mark_t end;
     const op_t  *last   = NULL;
     ucc_status_t status = tutti_request_wait_end_mark(call->request, INFINITY, &end);
@@ -251,18 +265,6 @@ static ucc_status_t group_wait(const group_call_t *call)
             status = device_follow(&call->comm->device, (last = &other->op)->stream, &end);
     }
     return status;
-}
-
-/* A program may read host memory as soon as the call has returned. */
-static bool group_enqueues_host_memory(const group_call_t *call)
-{
-    void *const      buffers[] = {call->op.args.src.info.buffer, call->op.args.dst.info.buffer};
-    tutti_mem_attr_t attr;
-    for (unsigned i = 0; i < 2 && call->enqueues; i++)
-        if (buffers[i] && tutti_mem_query(buffers[i], 1, &attr) == UCC_OK &&
-            attr.type == UCC_MEMORY_TYPE_HOST)
-            return true;
-    return false;
 }
 
 /* Nothing is awaited until all is posted, since one thread may drive several ranks. */
@@ -288,11 +290,7 @@ static ncclResult_t group_run(void)
     group_take_step(group_join);
     GROUP_EACH(call)
     {
-        if (call->started && !call->enqueues && call->comm->blocking &&
-            (status = group_wait(call)) != UCC_OK)
-            comm_fail(call->comm, status, call->op.name, tutti_last_error());
-        if (call->started && call->comm->blocking && group_enqueues_host_memory(call) &&
-            (status = tutti_team_wait(call->comm->team, INFINITY)) != UCC_OK)
+        if (call->started && call->comm->blocking && (status = group_wait(call)) != UCC_OK)
             comm_fail(call->comm, status, call->op.name, tutti_last_error());
         if (call->request)
             ucc_collective_finalize(call->request);

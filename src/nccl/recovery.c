@@ -49,7 +49,7 @@ ucc_status_t recovery_start_grow(comm_t *parent, comm_t *child)
     return status == UCC_OK ? tutti_team_grow_post(parent->team, &args, &child->recovery) : status;
 }
 
-/* The id's rank stops once its grow has ended, as it does in time. */
+/* The rank that has made the id stops waiting for new ranks once its grow has ended. */
 static ucc_status_t recovery_check_grow(comm_t *comm)
 {
     tutti_outcome_t outcome = {0};

@@ -22,8 +22,8 @@ typedef struct payload {
 } payload_t;
 
 typedef struct connection_header {
-    uint32_t rank, size, wanted; /* A client's. It asks for the payload of rank `wanted`, */
-    uint32_t token;              /* and draws this, by which the root knows it again. */
+    uint32_t rank, size, wanted; /* A client's. It asks for the payload of rank `wanted`. */
+    uint32_t token;              /* Random. By it the root knows a client that comes back. */
     /* The root's. With an error, the payload is its text. With UCC_INPROGRESS, it hangs up, and the
      * client comes back after the pause. */
     int32_t  status;
