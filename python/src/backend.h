@@ -126,17 +126,19 @@ public:
                                              : c10d::ErrorType::COMM_ERROR;
     }
 
-    /* From now on the program keeps NCCL's rules for CUDA tensors, which let all its calls be
-     * enqueued. No rank answers one with a CPU tensor. A receive has its send's size, and tags do
-     * not count. The group's first such call waits for all its ranks, and a pair's first for both.
-     */
+    /* From now on the program keeps NCCL's rules for CUDA tensors, which let all calls on them
+     * be enqueued:
+     * - If one rank gives a call CUDA tensors, all do.
+     * - A receive names its sender and has its send's size. Tags are ignored.
+     * - The group's first such collective waits for all its ranks, and a pair's first message for
+     *   both. */
     void follow_nccl() { follows_nccl_ = true; }
 
     void check_health() { team_->check_health(); }
 
     void abort() override { watched_team()->abort("its process group was aborted"); }
 
-    /* Only collectives are waited for, since a send or receive may never be matched. */
+    /* It does not wait for posted sends and receives, which may never be matched. */
     void shutdown() override
     {
         if (team_->is_inherited())
@@ -165,11 +167,7 @@ public:
         if (ours == ranks.end())
             return nullptr;
         const auto post = [&](ucc_context_h) {
-            const std::vector<uint32_t> members(ranks.begin(), ranks.end());
-            const auto                  lock = team_->use();
-            ucc_team_h                  team;
-            check(tutti_team_subset_post(team_->handle, members.data(), members.size(), 0, &team));
-            return team;
+            return team_->post_subset(std::vector<uint32_t>(ranks.begin(), ranks.end()), 0);
         };
         Pointer made =
             c10::make_intrusive<Backend>(post, int(ours - ranks.begin()), int(ranks.size()),
@@ -284,21 +282,21 @@ public:
         return timeout != kNoTimeout ? seconds(timeout) : INFINITY;
     }
 
-    /* Until the end, operations add their calls to one work, and return none. */
-    /* With it, batch_isend_irecv starts its messages as one work. */
+    /* If true, batch_isend_irecv starts its messages as one work. */
     bool supportsCoalescing() const override
     {
         return follows_nccl_;
     }
 
+    /* Until endCoalescing, operations add their calls to one work, and return none. */
     void startCoalescing() override
     {
         TORCH_CHECK(!batch_, "coalescing has started already");
         batch_ = new_work(team_, Type::COALESCED, "tutti:coalesced", {});
     }
 
-    /* NCCL needs all ranks in a group's first batch, unless a barrier or `device_id` has set it up.
-     */
+    /* By NCCL's rules all ranks take part in a group's first batch, so that can open the team's
+     * streams. After a barrier, or with `device_id`, the rules let ranks stay out of it. */
     Handle endCoalescing() override
     {
         TORCH_CHECK(batch_, "coalescing has not started");
@@ -688,9 +686,9 @@ private:
         });
     }
 
-    /* `add_message` gets the peer's rank in the work's team. A kernel holds its stream until the
-     * peer comes, so as in NCCL each pair has a team and a stream for what is in no batch or graph.
-     */
+    /* An enqueued message holds its stream until the peer comes. So, as in NCCL, one that is in no
+     * batch or graph runs on its pair's own team and stream, where the lower rank is 0.
+     * `add_message` gets the peer's rank in the team that is chosen. */
     Handle transfer(Type type, const char *title, const Tensors &tensors, uint32_t peer,
                     c10::function_ref<void(Work &, uint32_t)> add_message)
     {

@@ -63,21 +63,26 @@ public:
 
     bool has_open_streams() const { return opened_; }
 
-    /* The team of two of its ranks, in which their messages wait for nobody else's. Both make it at
-     * their first. It ends with this one, and its failures are this one's. */
+    /* Starts a team of some of its ranks. */
+    ucc_team_h post_subset(c10::ArrayRef<uint32_t> members, uint64_t id)
+    {
+        const auto lock = use();
+        ucc_team_h team;
+        check(tutti_team_subset_post(handle, members.data(), members.size(), id, &team));
+        return team;
+    }
+
+    /* The team of this rank and `peer`, in which their messages wait for nobody else's. Each of the
+     * two makes it at its first message, and waits there for the other. It is aborted and closed
+     * with this team, and `late_status` reports its failures. */
     std::shared_ptr<Team> pair(uint32_t ours, uint32_t peer, const std::string &name,
                                const std::vector<uint32_t> &job_ranks, double seconds)
     {
         if (const auto known = pairs(); known->contains(peer))
             return known->at(peer);
-        const uint32_t members[] = {std::min(ours, peer), std::max(ours, peer)};
-        const uint32_t in_job[]  = {job_ranks[members[0]], job_ranks[members[1]]};
-        const auto     post      = [&](ucc_context_h) {
-            const auto lock = use();
-            ucc_team_h team;
-            check(tutti_team_subset_post(handle, members, 2, PAIR_ID, &team));
-            return team;
-        };
+        const uint32_t        members[] = {std::min(ours, peer), std::max(ours, peer)};
+        const uint32_t        in_job[]  = {job_ranks[members[0]], job_ranks[members[1]]};
+        const auto            post = [&](ucc_context_h) { return post_subset(members, PAIR_ID); };
         auto                  made = std::make_shared<Team>(post, name, in_job, seconds);
         const std::lock_guard lock(mutex_);
         auto                  more = std::make_shared<Pairs>(*pairs_);
@@ -103,7 +108,8 @@ public:
             ucc_collective_finalize(requests[i]);
     }
 
-    /* Waits for the operations before `end`, and for all whose results have been given out. */
+    /* Waits for the operations before `end`, and for all whose results have been given out. Every
+     * enqueued call is among those, and so are the pairs' enqueued messages. */
     bool await(double seconds, Key end = {true, 0})
     {
         c10::intrusive_ptr<Operation> operation;
@@ -117,7 +123,8 @@ public:
         return !handle || tutti_team_wait(handle, seconds) != UCC_INPROGRESS;
     }
 
-    /* Lets go of operations that have ended. A message may never end, so they take turns. */
+    /* Lets go of operations that have ended. A message may never end, so each call starts after the
+     * message at which the last call stopped. */
     void reap()
     {
         for (const auto all = pairs(); const auto &[peer, pair] : *all)
@@ -132,8 +139,8 @@ public:
         last_message_ = key.second;
     }
 
-    /* The stream of asynchronous calls, made to wait for `stream`. Unless it is `wanted`, it is
-     * `stream` itself while no such call runs. */
+    /* Returns the stream of asynchronous calls, made to wait for `stream`. Without `wanted`, it
+     * returns `stream` itself while no such call runs. */
     c10::Stream async_stream_after(c10::Stream stream, bool wanted)
     {
         const std::lock_guard lock(mutex_);
@@ -159,7 +166,8 @@ public:
         return handle && !is_inherited() ? tutti_team_wait(handle, 0) : UCC_OK;
     }
 
-    /* Returns whether a call has failed after its wait, and `always` or nobody has been told. */
+    /* Returns whether a call has failed after its wait. Without `always`, a failure that the
+     * program has been told of does not count. */
     bool read_health(bool always = true)
     {
         const ucc_status_t late = late_status();

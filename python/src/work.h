@@ -134,7 +134,7 @@ public:
         add(init, &args);
     }
 
-    /* By its rank in the group. */
+    /* For the recorder and sourceRank: `peer` is a rank of the group, not of a pair's team. */
     void name_peer(uint32_t peer) { peer_ = peer == TUTTI_ANY_RANK ? -1 : int(peer); }
 
     /* Has the flight recorder show what `add_calls` adds. */
@@ -159,7 +159,7 @@ public:
         const c10::Stream stream = current_stream(*device_);
         captured_                = DriverStream(stream).captures();
         if (stream_.value_or(stream) != stream && !captured_) {
-            if (follows_nccl) { /* All ranks must enqueue it, so the last stream stands for all. */
+            if (follows_nccl) { /* It must be enqueued, so its last stream waits for the others. */
                 c10::Event event(stream.device_type());
                 event.record(*stream_);
                 event.block(stream);
@@ -194,9 +194,9 @@ public:
 
     bool is_captured() const { return captured_; }
 
-    bool   follows_nccl = false; /* See Backend::follow_nccl. */
-    double timeout =
-        INFINITY; /* In seconds. A collective counts it from its call, a message from its wait. */
+    bool follows_nccl = false; /* See Backend::follow_nccl. */
+    /* In seconds, from the call. A message by Gloo's rules counts it from its wait instead. */
+    double timeout = INFINITY;
 
     /* ---- c10d::Work ---- */
 
@@ -344,8 +344,8 @@ private:
                     .mark());
     }
 
-    /* By Gloo's rules a message's peer may not know its size or its tag. A barrier holds the host.
-     */
+    /* Returns false if the work is to be posted. A barrier always is, since it holds the host. So
+     * is a message by Gloo's rules, whose receiver may not know its size, and matches it by tag. */
     bool enqueue(bool async)
     {
         const bool as_nccl = follows_nccl && team_->has_open_streams();
