@@ -252,11 +252,12 @@ public:
         give_up();
         team_->close();
         const std::lock_guard lock(team_mutex_);
-        team_       = team;
-        rank_       = handles.rank;
-        size_       = handles.size;
-        configured_ = true;
-        recorded_   = nullptr;
+        team_        = team;
+        rank_        = handles.rank;
+        size_        = handles.size;
+        configured_  = true;
+        had_barrier_ = false;
+        recorded_    = nullptr;
         job_ranks_.resize(size_);
         std::iota(job_ranks_.begin(), job_ranks_.end(), 0);
         options_->global_ranks_in_group.clear();
