@@ -8,6 +8,7 @@
 #include "core/wireup/proc.h"
 
 struct tutti_failed_setup;
+struct tutti_letter;
 struct tutti_request;
 struct tutti_transport;
 
@@ -49,11 +50,13 @@ void tutti_setup_refused(const tutti_proc_t *member, uint64_t attempt, const tut
 /* NULL unless it has failed there. It can tell for ourselves, and for a peer whose segment is
  * mapped. */
 const struct tutti_failed_setup *tutti_setup_failure(const tutti_proc_t *proc, uint64_t attempt);
+/* Takes a TUTTI_MAIL_ASK_CONTACTS or a TUTTI_MAIL_CONTACTS. */
+void tutti_ring_receive(ucc_context_h context, const struct tutti_letter *letter);
 
 /* ---- In recovery/ ---- */
 
-/* Gives each letter that has come to its reader. Returns whether there was one. */
-bool tutti_recoveries_read_mail(ucc_context_h context);
+/* Takes a letter of any kind from TUTTI_MAIL_CONSENSUS on. */
+void tutti_recovery_receive(ucc_context_h context, const struct tutti_letter *letter);
 /* A team that has a part there is being destroyed. */
 void tutti_recovery_depart(ucc_team_h team);
 

@@ -76,6 +76,7 @@ static TUTTI_INLINE progress_t progress_once(ucc_context_h context)
         if (TUTTI_UNLIKELY(now.tv_nsec != context->tick)) {
             context->tick = now.tv_nsec;
             tutti_teams_tick(context);
+            tutti_mail_dispatch(&context->mail);
             tutti_recoveries_tick(context);
         }
     }

@@ -1,11 +1,10 @@
-/* The public calls of recovery, and their progress. A job that makes none of them only looks at its
- * mail every few milliseconds. */
+/* The public calls of recovery, and their progress. A job that makes none of them only answers the
+ * letters of those that do. */
 #include "core/recovery/recovery.h"
 
 #include "core/coll/gpu_transfer.h"
 #include "core/fault/detector.h"
 #include "core/fault/outage.h"
-#include "core/team/ring.h"
 #include "core/team/team.h"
 
 #include <stdlib.h>
@@ -144,27 +143,20 @@ static void recovery_sweep(ucc_context_h context, tutti_proc_t *first)
 
 /* ---- Progress ---- */
 
-bool tutti_recoveries_read_mail(ucc_context_h context)
+void tutti_recovery_receive(ucc_context_h context, const tutti_letter_t *letter)
 {
-    bool moved = false;
-    for (tutti_letter_t *letter; (letter = tutti_mail_take(&context->mail)); moved = true) {
-        if (letter->head.kind <= TUTTI_MAIL_CONTACTS)
-            tutti_ring_receive(context, letter);
-        else if (letter->head.kind == TUTTI_MAIL_CONSENSUS)
-            tutti_member_receive(context, letter);
-        else if (letter->head.kind <= TUTTI_MAIL_WITHDRAW)
-            tutti_sponsor_receive(context, letter);
-        else
-            tutti_joiner_receive(context, letter);
-        free(letter);
-    }
-    return moved;
+    if (letter->head.kind == TUTTI_MAIL_CONSENSUS)
+        tutti_member_receive(context, letter);
+    else if (letter->head.kind <= TUTTI_MAIL_WITHDRAW)
+        tutti_sponsor_receive(context, letter);
+    else
+        tutti_joiner_receive(context, letter);
 }
 
 static bool recovery_advance(ucc_context_h context)
 {
     bool moved = tutti_context_poll(context, UINT32_MAX);
-    moved |= tutti_recoveries_read_mail(context);
+    moved |= tutti_mail_dispatch(&context->mail);
     for (tutti_recovery_t *recovery = LIST_FIRST(&context->recoveries->open), *next; recovery;
          recovery                   = next) {
         next = LIST_NEXT(recovery, entry);
@@ -188,7 +180,6 @@ static void recovery_look_outside(ucc_context_h context)
 void tutti_recoveries_tick(ucc_context_h context)
 {
     tutti_recoveries_t *all = context->recoveries;
-    tutti_recoveries_read_mail(context);
     if (!all->active)
         return;
 

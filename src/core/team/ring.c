@@ -82,7 +82,7 @@ static ucc_status_t ring_ask(ucc_team_h team, tutti_proc_t *proc)
 static tutti_proc_t *ring_awaited(ucc_team_h team)
 {
     tutti_procs_greet_newcomers(team->context);
-    tutti_recoveries_read_mail(team->context);
+    tutti_mail_dispatch(&team->context->mail);
     ring_answer_all(team);
     if (team->directory->count < team->size)
         return tutti_team_proc(team, (team->rank + team->directory->count - 1) % team->size);

@@ -16,7 +16,4 @@ bool tutti_ring_awaits(ucc_team_h team, const tutti_proc_t *proc);
 /* The step stands still, so a letter may have been lost. */
 void tutti_ring_repeat(ucc_team_h team);
 
-/* For a TUTTI_MAIL_ASK_CONTACTS or a TUTTI_MAIL_CONTACTS. */
-void tutti_ring_receive(ucc_context_h context, const tutti_letter_t *letter);
-
 #endif

@@ -1,6 +1,7 @@
-/* Cuts letters into pieces, and puts them together again. */
+/* Cuts letters into pieces, puts them together again, and gives each to its reader. */
 #include "core/wireup/mail.h"
 
+#include "core/hooks.h"
 #include "core/wireup/transport.h"
 
 #include <stdlib.h>
@@ -119,7 +120,8 @@ static tutti_letter_t *mail_add(tutti_mail_t *mail, const tutti_mail_piece_t *pi
     return NULL;
 }
 
-tutti_letter_t *tutti_mail_take(tutti_mail_t *mail)
+/* The next whole letter, which the caller frees, or NULL. */
+static tutti_letter_t *mail_take(tutti_mail_t *mail)
 {
     const tutti_message_t *receive = &mail->receive;
     tutti_letter_t        *letter  = NULL;
@@ -129,4 +131,17 @@ tutti_letter_t *tutti_mail_take(tutti_mail_t *mail)
             letter = mail_add(mail, &mail->piece, receive->got_bytes - sizeof(tutti_mail_head_t));
     }
     return letter;
+}
+
+bool tutti_mail_dispatch(tutti_mail_t *mail)
+{
+    bool moved = false;
+    for (tutti_letter_t *letter; (letter = mail_take(mail)); moved = true) {
+        if (letter->head.kind <= TUTTI_MAIL_CONTACTS)
+            tutti_ring_receive(mail->context, letter);
+        else
+            tutti_recovery_receive(mail->context, letter);
+        free(letter);
+    }
+    return moved;
 }

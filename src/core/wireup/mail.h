@@ -54,8 +54,8 @@ struct tutti_transport *tutti_mail_transport(const tutti_proc_t *to);
 void tutti_mail_send(tutti_proc_t *to, tutti_mail_kind_t kind, const void *first,
                      size_t first_bytes, const void *rest, size_t rest_bytes);
 
-/* The next whole letter, which the caller frees, or NULL. */
-tutti_letter_t *tutti_mail_take(tutti_mail_t *mail);
+/* Gives each whole letter that has come to its reader in hooks.h. Returns whether there was one. */
+bool tutti_mail_dispatch(tutti_mail_t *mail);
 
 /* Drops what a peer has sent in part. */
 void tutti_mail_forget(tutti_mail_t *mail, uint64_t from);
