@@ -30,11 +30,6 @@ ucc_status_t tutti_layout_init_subset(tutti_layout_t *layout, const tutti_layout
                                       uint32_t first, int32_t stride, uint32_t size);
 void         tutti_layout_free(tutti_layout_t *layout);
 
-static inline uint32_t tutti_layout_ranks_on(const tutti_layout_t *layout, uint32_t machine)
-{
-    return layout->ranks_on[machine];
-}
-
 /* A rank's number among those of its machine. */
 static inline uint32_t tutti_layout_local(const tutti_layout_t *layout, uint32_t rank)
 {

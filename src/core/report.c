@@ -1,5 +1,6 @@
 /* What the library says about itself, as JSON. ucc_info only lays it out. */
 #include "algorithms/hierarchy_cost.h"
+#include "core/coll/args.h"
 #include "core/coll/fabric.h"
 #include "core/coll/select.h"
 #include "core/mem/memory.h"
@@ -232,11 +233,7 @@ ucc_status_t tutti_explain(const char *collective, size_t bytes, uint32_t ranks,
 ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, size_t bytes,
                               uint32_t ranks, uint32_t machines, char **json)
 {
-    const uint64_t reducing = UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE |
-                              UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
-    const uint64_t sizeless = UCC_COLL_TYPE_BARRIER | UCC_COLL_TYPE_FANIN | UCC_COLL_TYPE_FANOUT |
-                              UCC_COLL_TYPE_ALLTOALLV | UCC_COLL_TYPE_GATHERV |
-                              UCC_COLL_TYPE_SCATTERV;
+    const uint64_t sizeless = TUTTI_COLLS_EMPTY | TUTTI_COLLS_PRIVATE_COUNTS;
 
     if (!collective || !json)
         return tutti_fail(UCC_ERR_INVALID_PARAM, "tutti_explain: an argument is NULL");
@@ -255,11 +252,11 @@ ucc_status_t tutti_explain_in(ucc_context_h context, const char *collective, siz
         .type          = (ucc_coll_type_t)UCC_BIT(index),
         .size          = ranks,
         .bytes         = UCC_BIT(index) & sizeless ? 0 : bytes,
-        .element_bytes = UCC_BIT(index) & reducing ? sizeof(float) : 1,
+        .element_bytes = UCC_BIT(index) & TUTTI_COLLS_REDUCING ? sizeof(float) : 1,
         .net           = machines > 1 ? TUTTI_NET_BETWEEN_MACHINES : TUTTI_NET_SHARED_MEMORY,
         .lanes         = TUTTI_MAX_LANES,
         .sharing       = machines > 1 ? most : 0,
-        .grouped       = UCC_BIT(index) & reducing,
+        .grouped       = UCC_BIT(index) & TUTTI_COLLS_REDUCING,
         .spread        = {machines, most, true, ranks / machines},
         .fabric        = context ? tutti_fabric_of_context(context) : (tutti_fabric_t){0}};
     return report_finish(report_explanation(context, &problem), json);

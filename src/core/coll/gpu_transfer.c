@@ -38,12 +38,18 @@ typedef struct tutti_gpu_staging {
 
 /* ---- Staging memory ---- */
 
+static gpu_import_t *staging_find_import(const gpu_staging_t *staging, const tutti_proc_t *from)
+{
+    gpu_import_t *import = SLIST_FIRST(&staging->imports);
+    while (import && import->from != from)
+        import = SLIST_NEXT(import, entry);
+    return import;
+}
+
 void tutti_gpu_staging_forget(const tutti_proc_t *proc)
 {
     gpu_staging_t *staging = proc->context->gpu_staging;
-    gpu_import_t  *import  = staging ? SLIST_FIRST(&staging->imports) : NULL;
-    while (import && import->from != proc)
-        import = SLIST_NEXT(import, entry);
+    gpu_import_t  *import  = staging ? staging_find_import(staging, proc) : NULL;
     if (!import)
         return;
     SLIST_REMOVE(&staging->imports, import, gpu_import, entry);
@@ -127,9 +133,7 @@ static uint64_t staging_take(gpu_staging_t *staging, size_t bytes)
 static const char *staging_import(gpu_staging_t *staging, const tutti_proc_t *from,
                                   const tutti_gpu_packet_t *chunk)
 {
-    gpu_import_t *import = SLIST_FIRST(&staging->imports);
-    while (import && import->from != from)
-        import = SLIST_NEXT(import, entry);
+    gpu_import_t *import = staging_find_import(staging, from);
     if (!import) {
         if (!(import = calloc(1, sizeof(*import))))
             return NULL;

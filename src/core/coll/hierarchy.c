@@ -117,7 +117,7 @@ static ucc_status_t hierarchy_build(ucc_team_h team)
         TAILQ_INIT(&track->calls);
         track->subteams = &team->subteams[first];
         status = tutti_team_create_sub(team, layout->rank_at + layout->first_place[machine],
-                                       tutti_layout_ranks_on(layout, machine), first,
+                                       layout->ranks_on[machine], first,
                                        &track->subteams[TUTTI_SUBTEAM_MACHINE]);
         const uint32_t rails = !i ? 1
                                : team->context->is_proxy

@@ -227,16 +227,6 @@ void tutti_control_goodbye(ucc_context_h context)
     }
 }
 
-static ucc_team_h control_team(ucc_context_h context, uint64_t id)
-{
-    ucc_team_h team;
-    TAILQ_FOREACH (team, &context->teams, entry) {
-        if (team->id == id)
-            break;
-    }
-    return team;
-}
-
 void tutti_control_depart(ucc_team_h team)
 {
     tutti_control_t *control            = team->context->control;
@@ -303,7 +293,7 @@ static void control_serve(ucc_context_h context, tutti_transport_t *transport,
                           control_packet_t packet)
 {
     tutti_proc_t *from = tutti_directories_find(context, packet.from);
-    ucc_team_h    team = packet.team ? control_team(context, packet.team) : NULL;
+    ucc_team_h    team = packet.team ? tutti_team_find(context, packet.team) : NULL;
     if (!from)
         return;
     if (packet.kind == CONTROL_PING)

@@ -53,14 +53,20 @@ static void detector_record(ucc_team_h team, uint32_t rank, const tutti_loss_t *
     }
 }
 
+/* Whether we would hear its goodbye: a local peer leaves that in its segment, and a remote one
+ * sends it only to its neighbours. */
+static bool detector_hears_goodbye(const tutti_proc_t *proc)
+{
+    return proc->local ? proc->segment.base != NULL : proc->watched;
+}
+
 static tutti_loss_cause_t detector_cause(const tutti_proc_t *proc)
 {
     if (proc->said_goodbye)
         return TUTTI_LOSS_LEFT;
     if (proc->fate == TUTTI_PROC_UNREACHABLE)
         return TUTTI_LOSS_UNREACHABLE;
-    return (proc->local ? proc->segment.base != NULL : proc->watched) ? TUTTI_LOSS_DIED
-                                                                      : TUTTI_LOSS_DIED_OR_LEFT;
+    return detector_hears_goodbye(proc) ? TUTTI_LOSS_DIED : TUTTI_LOSS_DIED_OR_LEFT;
 }
 
 /* Acts on a peer that we have given up, if it is a member. */
@@ -160,10 +166,9 @@ static void detector_declare(tutti_proc_t *proc)
         detector_visit(team, proc);
 }
 
-/* Without a local peer's segment, we cannot tell whether it has left in good order. */
 static bool detector_owes_goodbye(tutti_proc_t *proc)
 {
-    return (proc->local ? proc->segment.base != NULL : proc->watched) && !tutti_proc_leaves(proc);
+    return detector_hears_goodbye(proc) && !tutti_proc_leaves(proc);
 }
 
 static void detector_note_end(tutti_proc_t *proc)
@@ -185,13 +190,13 @@ static void detector_note_end(tutti_proc_t *proc)
 
 bool tutti_peer_alive(const tutti_peer_t *peer)
 {
-    const tutti_proc_t *proc = TUTTI_OWNER(peer, const tutti_proc_view_t, peer)->proc;
+    const tutti_proc_t *proc = tutti_proc_of(peer);
     return tutti_fdpass_alive(&proc->context->fdpass, proc->id);
 }
 
 void tutti_peer_lost(tutti_peer_t *peer, const char *cause)
 {
-    tutti_proc_t *proc = TUTTI_OWNER(peer, tutti_proc_view_t, peer)->proc;
+    tutti_proc_t *proc = tutti_proc_of(peer);
     tutti_log(TUTTI_LOG_DEBUG, "the connection to pid %d on %s has ended: %s", proc->address->pid,
               proc->address->host, cause);
     peer->lost = true;

@@ -123,8 +123,7 @@ static void outage_note_waits(ucc_team_h team, double before)
         const double                 since      = team->setup->since;
         for (unsigned i = 0; i < 2 && since != 0 && since < before; i++) {
             if (messages[i]->status == UCC_INPROGRESS)
-                outage_note_wait(TUTTI_OWNER(messages[i]->peer, tutti_proc_view_t, peer)->proc,
-                                 since);
+                outage_note_wait(tutti_proc_of(messages[i]->peer), since);
         }
     }
     for (const tutti_request_t *request = tutti_request_after(team, NULL); request;

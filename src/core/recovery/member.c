@@ -58,11 +58,7 @@ static tutti_agreement_count_t *member_count(ucc_team_h team, uint64_t id)
 static bool member_is_early(ucc_context_h context, const tutti_agreement_key_t *key,
                             const tutti_consensus_envelope_t *envelope)
 {
-    ucc_team_h team;
-    TAILQ_FOREACH (team, &context->teams, entry) {
-        if (team->id == key->team)
-            break;
-    }
+    ucc_team_h               team  = tutti_team_find(context, key->team);
     tutti_agreement_count_t *count = team ? member_count(team, key->id) : NULL;
     if (count && envelope->drops && key->number > count->started) {
         count->dropped_in = key->number;

@@ -17,6 +17,16 @@ ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number)
     return found ? TUTTI_OWNER(*found, struct ucc_team, number) : NULL;
 }
 
+ucc_team_h tutti_team_find(ucc_context_h context, uint64_t id)
+{
+    ucc_team_h team;
+    TAILQ_FOREACH (team, &context->teams, entry) {
+        if (team->id == id)
+            break;
+    }
+    return team;
+}
+
 /* Numbers come round again only after 2^32 teams, so a late message meets no new team. */
 ucc_status_t tutti_team_take_number(ucc_team_h team)
 {

@@ -1,4 +1,4 @@
-/* Finding a team by its number, and waking its members. It runs under the context's lock. */
+/* Finding a team by its number or id, and waking its members. It runs under the context's lock. */
 #ifndef TUTTI_CORE_WIREUP_MEMBERS_H
 #define TUTTI_CORE_WIREUP_MEMBERS_H
 
@@ -10,6 +10,8 @@ ucc_status_t tutti_team_take_number(ucc_team_h team);
 void         tutti_team_give_up_number(ucc_team_h team);
 /* The team that has this number, or NULL. */
 ucc_team_h tutti_team_numbered(ucc_context_h context, uint64_t number);
+/* The same by its id, which all members share. */
+ucc_team_h tutti_team_find(ucc_context_h context, uint64_t id);
 
 void tutti_team_ring_members(ucc_team_h team);
 

@@ -132,9 +132,8 @@ const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known, const tutti_peer_
 {
     const tutti_proc_view_t *view  = TUTTI_OWNER(known, const tutti_proc_view_t, peer);
     const ptrdiff_t          index = view - view->proc->views;
-    const tutti_proc_t      *proc =
-        previous ? SLIST_NEXT(TUTTI_OWNER(previous, const tutti_proc_view_t, peer)->proc, entry)
-                      : SLIST_FIRST(&view->proc->context->remote);
+    const tutti_proc_t      *proc  = previous ? SLIST_NEXT(tutti_proc_of(previous), entry)
+                                              : SLIST_FIRST(&view->proc->context->remote);
     while (proc && !proc->views[index].entry)
         proc = SLIST_NEXT(proc, entry);
     return proc ? &proc->views[index].peer : NULL;
@@ -142,7 +141,7 @@ const tutti_peer_t *tutti_peer_next(const tutti_peer_t *known, const tutti_peer_
 
 const char *tutti_peer_host(const tutti_peer_t *peer)
 {
-    return TUTTI_OWNER(peer, const tutti_proc_view_t, peer)->proc->address->host;
+    return tutti_proc_of(peer)->address->host;
 }
 
 bool tutti_proc_leaves(tutti_proc_t *proc)
