@@ -5,7 +5,6 @@
 
 #include "algorithms/scratch.h"
 #include "utils/macros.h"
-#include "utils/reductions.h"
 
 #include <stdlib.h>
 #include <string.h>

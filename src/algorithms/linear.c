@@ -1,8 +1,6 @@
 /* Methods in which every block goes straight to its rank, to a window of `radix` peers at once. */
 #include "algorithms/method.h"
 
-#include <sys/param.h>
-
 /* Ends the window after every `radix` peers. The last one stays open, so that the copy of our own
  * block overlaps it. */
 static void window_advance(tutti_builder_t *b, uint32_t peers_done)

@@ -6,8 +6,6 @@
 #include "algorithms/method.h"
 #include "utils/reductions.h"
 
-#include <sys/param.h>
-
 #define DOWN_RADIX 2
 
 static void show_machine(tutti_builder_t *b, uint32_t rank, unsigned radix)

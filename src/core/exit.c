@@ -1,5 +1,6 @@
 /* Ends the contexts that their clients leave open at the process's exit. */
 #include "core/coll/request.h"
+#include "core/context.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -3,7 +3,6 @@
 #include "core/coll/enqueued.h"
 
 #include "core/coll/transfer.h"
-#include "core/hooks.h"
 #include "core/mem/buffers.h"
 
 #include <inttypes.h>

@@ -5,7 +5,6 @@
 #include "core/mem/buffers.h"
 #include "core/objects/setup.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Up to here UCC's tree has one level, so that a gather or a scatter takes counts that differ. */

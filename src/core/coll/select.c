@@ -2,7 +2,6 @@
 #include "core/coll/select.h"
 
 #include "core/wireup/members.h"
-#include "utils/hash.h"
 
 typedef struct {
     unsigned       index, score;

@@ -2,7 +2,6 @@
 #include "core/fault/notice.h"
 
 #include "core/fault/watchdog.h"
-#include "core/objects/setup.h"
 
 /* Partner: abort_write. */
 static const tutti_notice_t *abort_read(ucc_team_h team)

@@ -150,9 +150,4 @@ static inline unsigned tutti_transport_index(const struct ucc_context *context,
     return (unsigned)(transport - context->transports);
 }
 
-/* The next context that tutti_context_close_at_exit has named, or NULL. */
-ucc_context_h tutti_contexts_take_exiting(void);
-/* Ends a context, but leaves its handle for a later ucc_context_destroy. */
-void tutti_context_close(ucc_context_h context);
-
 #endif

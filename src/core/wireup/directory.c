@@ -3,7 +3,6 @@
 #include "core/wireup/directory.h"
 
 #include "core/wireup/transport.h"
-#include "utils/log.h"
 
 #include <stdlib.h>
 #include <string.h>
