@@ -13,7 +13,7 @@
 #define LEAST_FRAGMENT_BYTES (2 * BYTES_A_MACHINE)
 
 /* A rail's share of a fragment. Its parts run one after another, so a short one leaves the card
- * idle at its ends. A call whose whole share is below the last stays with the leaders. */
+ * idle at its ends. A call whose whole share is below RAILS_FROM_BYTES stays with the leaders. */
 #define MOST_SHARE_BYTES  ((size_t)64 << 20)
 #define LEAST_SHARE_BYTES ((size_t)256 << 10)
 #define RAILS_FROM_BYTES  ((size_t)16 << 10)
@@ -85,7 +85,7 @@ static uint64_t local_time(const tutti_problem_t *flat, tutti_spread_t spread, u
     return type ? tutti_cost_choose(&local, (tutti_choice_t){0}).picoseconds : 0;
 }
 
-/* A call of several fragments starts with one. */
+/* The model charges a call of several fragments for one barrier, though it runs none. */
 static uint64_t barrier_time(const tutti_problem_t *remote)
 {
     tutti_problem_t barrier = *remote;
@@ -189,7 +189,8 @@ leaders_estimate(const tutti_problem_t *flat, tutti_spread_t spread, const struc
     const size_t copies = scheme->up_load == ALL_FOR_EACH ? 2 * (size_t)spread.most : 1;
     const size_t unit   = flat->element_bytes;
     size_t       room   = spread.machines * BYTES_A_MACHINE;
-    if (!(flat->type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_BCAST))) /* These stage nothing. */
+    /* Only an allreduce and a bcast stage nothing. */
+    if (!(flat->type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_BCAST)))
         room = MIN(room, TUTTI_STAGING_BYTES / copies);
 
     if (room / blocks < (flat->type == UCC_COLL_TYPE_ALLTOALLV ? TUTTI_CELL_BYTES : unit))

@@ -121,7 +121,7 @@ static uint32_t call_rank(const tutti_builder_t *b, uint32_t peer)
     return b->view.ranks ? b->view.ranks[peer] : peer;
 }
 
-/* With TUTTI_NOBODY: whether it is so for any peer. */
+/* Whether messages to `peer` must not point into the space. TUTTI_NOBODY stands for any peer. */
 static bool is_off_wire(const tutti_builder_t *b, tutti_space_t space, uint32_t peer)
 {
     const tutti_fragment_t *fragment   = &b->fragment;

@@ -84,7 +84,7 @@ typedef struct tutti_fragment {
     const uint32_t *machine_of;
     bool            off_local[2];
     bool            splits; /* As the method's. */
-    bool            on_gpu; /* That copies and reduces, and it reaches all buffers. */
+    bool            on_gpu; /* A GPU copies and reduces, and reaches all buffers. */
 } tutti_fragment_t;
 
 /* A range, as an algorithm sees it. */

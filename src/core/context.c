@@ -98,8 +98,8 @@ void tutti_context_close(ucc_context_h context)
     tutti_teams_end(context);
     tutti_proxy_close(context);
     tutti_trace_close(context);
-    if (context->segment
-            .base) /* The watchdog's probe reads it after it finds our liveness socket closed. */
+    /* Partner: tutti_proc_leaves, which a peer calls once it finds our liveness socket closed. */
+    if (context->segment.base)
         TUTTI_RELEASE(((tutti_segment_head_t *)context->segment.base)->said_goodbye, true);
     tutti_detector_probe(context, 0, 0); /* Nobody waits for a peer that has left already. */
     tutti_messages_close(context);

@@ -445,7 +445,7 @@ static TUTTI_INLINE void args_sign(tutti_request_t *request, ucc_coll_type_t typ
                                                   : tutti_datatype_code(call->reduction.datatype));
         signature.op       = (uint8_t)call->reduction.op;
     }
-    if (type == UCC_COLL_TYPE_ALLTOALLV) /* Its two meanings must not meet. */
+    if (type == UCC_COLL_TYPE_ALLTOALLV) /* A one-sided call must match no ordinary one. */
         signature.op = request->one_sided != NULL;
     uint64_t hash = tutti_hash(call->bytes, call->root);
     if (TUTTI_UNLIKELY(type & (UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_REDUCE_SCATTERV))) {

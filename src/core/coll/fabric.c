@@ -52,7 +52,7 @@ static tutti_fabric_t fabric_from(tutti_tl_network_t network)
                             .cards      = MAX(__builtin_popcount(network.cards), 1)};
 }
 
-/* Those of the machine that has the fewest. Each of its ranks may have been given only one. */
+/* The cards of the machine that has the fewest. Each of its ranks may have been given only one. */
 static uint32_t fabric_cards(const tutti_layout_t *layout, const tutti_setup_record_t *records)
 {
     uint32_t fewest = UINT32_MAX;

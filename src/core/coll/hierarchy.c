@@ -18,11 +18,12 @@
 #include <string.h>
 
 #define HIERARCHY_VERDICTS 32
-#define HIERARCHY_PLANS    8 /* That a track keeps. */
+#define HIERARCHY_PLANS    8 /* Cached by each track. */
 /* Once in so many fragments, a leader that only sends waits for its receivers. */
 #define HIERARCHY_PACE 8
 
-/* A subteam's numbers for each call. The odd two make successive calls go round a TL's slots. */
+/* Each call takes HIERARCHY_NUMBERS of a subteam's sequence numbers. That is no multiple of a TL's
+ * slots, so successive calls use different ones. */
 #define HIERARCHY_MOST_PARTS (1U << 20)
 #define HIERARCHY_NUMBERS    (HIERARCHY_MOST_PARTS + 2ULL)
 #define HIERARCHY_TRACKS     2
@@ -40,13 +41,13 @@ typedef struct {
     ucc_team_h            *subteams;
     tutti_hierarchy_plan_t plans[HIERARCHY_PLANS];
     size_t                 oldest_plan;
-    TAILQ_HEAD(, tutti_request) calls; /* The rest is of the first. */
+    TAILQ_HEAD(, tutti_request) calls; /* The rest is the state of the first of `calls`. */
     bool                       begun;
     tutti_cut_t                cut;
     size_t                     first_plan;
     tutti_hierarchy_progress_t progress;
     tutti_scratch_t            scratch;
-    tutti_staging_t            staging; /* That, or on rails the hierarchy's. */
+    tutti_staging_t            staging; /* `scratch`, or on rails `rail_staging`. */
     struct {
         tutti_request_t *part;
         tutti_phase_t    phase;
@@ -157,7 +158,7 @@ ucc_status_t tutti_hierarchy_create(ucc_team_h team)
         if (!tutti_team_alike(team, rank)->address->hierarchy)
             return UCC_OK;
     }
-    tutti_fabric_agree(team); /* Its kind and its cards are final already. */
+    tutti_fabric_agree(team); /* The rails depend on its kind and cards, which are final. */
     return hierarchy_build(team);
 }
 

@@ -42,7 +42,7 @@ bool tutti_open_mpi_spans_jobs(const ucc_team_params_t *params)
     return count > 0;
 }
 
-/* This step judges the members' addresses, which all of them have. */
+/* TUTTI_SETUP_COMPARE judges only the members' addresses, so all of them fail it alike. */
 bool tutti_open_mpi_is_hollow(ucc_team_h team)
 {
     return tutti_under_open_mpi(team->context) && team->status < 0 && team->setup &&

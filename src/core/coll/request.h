@@ -116,7 +116,7 @@ static inline bool tutti_request_is_transfer(const tutti_request_t *request)
     return request->call.type & (TUTTI_CALL_SEND | TUTTI_CALL_RECV);
 }
 
-/* That of its messages, but for the team, the source and the part. */
+/* The key of its messages, without the team, the source and the part. */
 static inline tutti_key_t tutti_request_key(const tutti_request_t *request)
 {
     if (!request->tagged)
@@ -214,7 +214,7 @@ void tutti_request_publish(const tutti_request_t *request, ucc_status_t status);
  * fails its peers' calls. */
 void tutti_request_skip(ucc_team_h team, tutti_sequence_t *sequence);
 
-/* Gives the team's to a call that has been enqueued, of which the host sees no more. */
+/* Gives the team's next place to a call that has been enqueued, of which the host sees no more. */
 void tutti_request_note_enqueued(const tutti_request_t *request);
 
 /* Aborts a request that has been posted, for the cause that this thread has just logged. The first
@@ -237,7 +237,7 @@ void tutti_requests_call_back(ucc_context_h context);
 /* The context whose callback this thread is in, or NULL. */
 ucc_context_h tutti_context_calling_back(void);
 
-/* Lets go of the lock, and runs them. */
+/* Lets go of the lock, and runs the callbacks that are due. */
 static inline void tutti_context_leave(ucc_context_h context)
 {
     const bool due = !STAILQ_EMPTY(&context->finished);

@@ -58,7 +58,7 @@ static bool schedule_conflicts(const tutti_request_t *request)
     return false;
 }
 
-/* If not, the end of an earlier call wakes it. */
+/* Whether the request may start. If not, the end of an earlier call wakes it. */
 static inline bool schedule_is_due(const tutti_request_t *request)
 {
     ucc_team_h team = request->team;
@@ -117,7 +117,7 @@ static ucc_status_t schedule_test_enqueued(tutti_request_t *request, bool *moved
     return schedule_offer(request, UCC_OK);
 }
 
-/* A direct TL would touch the buffers. */
+/* Starts a proxy's call. It skips the direct TLs, since they would touch its buffers. */
 static ucc_status_t schedule_offload(tutti_request_t *request)
 {
     if (request->whole && request->team->one_machine) {

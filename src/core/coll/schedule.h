@@ -4,7 +4,8 @@
 
 #include "core/coll/request.h"
 
-/* Looks at shared memory in one poll, about 50 ns: an answer is seen 10 ns sooner for it. */
+/* How often one poll tests a TL in shared memory. That takes about 50 ns, and an answer is seen 10
+ * ns sooner than with one test. */
 #define TUTTI_SPINS 16
 
 static inline ucc_status_t tutti_schedule_poll_direct(const tutti_request_t *request, bool *moved)

@@ -28,7 +28,7 @@ static inline uint64_t tutti_sequence_set(uint64_t start, int64_t stride, uint64
 tutti_sequence_t *tutti_sequence_find(ucc_team_h team, const tutti_key_t *key);
 /* The same, but it adds one. NULL, with a line, if memory runs out. */
 tutti_sequence_t *tutti_sequence_get(ucc_team_h team, const tutti_key_t *key);
-/* That of a collective's arguments. */
+/* As tutti_sequence_get, for a collective's tag and active set. */
 tutti_sequence_t *tutti_sequence_for(ucc_team_h team, const ucc_coll_args_t *args);
 
 void tutti_sequence_remove(ucc_team_h team, tutti_sequence_t *sequence);
@@ -36,7 +36,7 @@ void tutti_sequences_free(ucc_team_h team);
 
 /* Keeps the record of a call that has ended, for peers that ask. */
 void tutti_sequence_record(tutti_sequence_t *sequence, const tutti_record_t *record);
-/* That of call `seq` if we still have it, and else the last. */
+/* The record of call `seq` if we still have it, and else that of the last call. */
 tutti_record_t tutti_sequence_recall(const tutti_sequence_t *sequence, uint64_t seq);
 /* The last call up to which all have ended. */
 uint64_t tutti_sequence_done(const tutti_sequence_t *sequence);

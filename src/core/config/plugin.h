@@ -35,7 +35,7 @@ ucc_status_t tutti_components_load(const char *path);
 /* Opens an MC and registers it, or else gives it a `reason`. `settings` must never be freed. */
 void tutti_component_open(const tutti_component_t *mc, const void *settings);
 
-/* Takes a name in any message case. Gives skipped components too, and NULL where there is none. */
+/* Takes a name in any letter case. Gives skipped components too, and NULL where there is none. */
 const tutti_component_t *tutti_component_find(tutti_kind_t kind, const char *name);
 
 /* Sorted by kind and name. At most TUTTI_MAX_TLS TLs have no `reason`. */

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* A variable with the caller's prefix may be the caller's own, as PyTorch's TORCH_UCC_* are. It
- * counts as misspelt only this local to one of ours. */
+ * counts as misspelt only within this many edits of one of ours. */
 #define SPELLING_SLIPS 2
 
 static const char *const spelling_components[][9] = {

@@ -99,7 +99,7 @@ ucc_status_t tutti_variables_copy(const tutti_variables_t *variables, tutti_vari
 }
 
 /* Text that was pasted from a web page has no-break spaces. */
-static void variables_fast_spaces(char *text)
+static void variables_plain_spaces(char *text)
 {
     for (char *at = text; (at = strstr(at, "\u00a0"));)
         at[0] = at[1] = ' ';
@@ -108,7 +108,7 @@ static void variables_fast_spaces(char *text)
 /* Leaves one line, without the spaces and quotes around it. */
 static void variable_tidy(char *value)
 {
-    variables_fast_spaces(value);
+    variables_plain_spaces(value);
     for (char *at = value; (at = strpbrk(at, "\t\r\n"));)
         *at = ' ';
     char        *start  = tutti_text_trim(value);
@@ -192,7 +192,7 @@ static char *file_next_line(char *buffer, int bytes, void *arg)
     file->rest = !*end ? NULL : end + 1 + (end[0] == '\r' && end[1] == '\n');
     *end       = '\0';
 
-    variables_fast_spaces(line);
+    variables_plain_spaces(line);
     file->number++;
     file->line      = tutti_text_trim(line);
     file->inih_line = buffer;

@@ -13,7 +13,7 @@ struct tutti_proc;
 struct tutti_report;
 struct tutti_request;
 
-/* The same, of only those whose transport holds a message of the request. */
+/* As tutti_awaited_ranks in hooks.h, but only the ranks with which a message is under way. */
 unsigned tutti_awaited_entangled(const struct tutti_request *request,
                                  uint32_t                    ranks[TUTTI_MAX_AWAITED]);
 

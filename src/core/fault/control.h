@@ -15,7 +15,7 @@ typedef struct tutti_report {
     bool              left;      /* It has destroyed the team. */
 } tutti_report_t;
 
-/* The same from shared memory, on a team that has it. */
+/* Reads a member's report from shared memory, on a team that has it. */
 static inline tutti_report_t tutti_report_read(ucc_team_h team, uint32_t rank, uint64_t seq)
 {
     tutti_report_t report = {0};

@@ -438,7 +438,8 @@ static ucc_status_t watchdog_report_lost(ucc_team_h team)
                             "a team cannot be made, since " WATCHDOG_LOST_MESSAGE);
 }
 
-/* Nobody sends it again, and we cannot tell which call waits for it. */
+/* A message was dropped for want of memory. Nobody sends it again, and we cannot tell which call
+ * waits for it, so all teams fail. */
 static void watchdog_lose_message(ucc_context_h context)
 {
     ucc_team_h team;

@@ -29,7 +29,7 @@ typedef struct tutti_setup_record {
     uint32_t
         number; /* Its own for the team. In the first exchange: 1 + rank 0's pool page, or 0. */
     uint32_t           included : 1; /* In a split. */
-    uint32_t           mail_ok : 1, segment_ok : 1, failed : 1, jammed : 1, detour : 1;
+    uint32_t           acquainted : 1, segment_ok : 1, failed : 1, jammed : 1, detour : 1;
     tutti_tl_network_t network;
 } tutti_setup_record_t;
 

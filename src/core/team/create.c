@@ -237,7 +237,7 @@ ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *rin
     return team ? UCC_OK : members_no_memory(ring->size);
 }
 
-/* As members_from_oob. */
+/* The client's exchange, like its allgather, is never polled from progress. */
 static void members_from_ring(ucc_team_h team)
 {
     ucc_context_h       context = team->context;

@@ -110,7 +110,7 @@ static ucc_status_t setup_compare(ucc_team_h team)
     for (uint32_t rank = 0; rank < team->size; rank++) {
         team->members[rank].proc = tutti_team_known(team, rank);
         team->one_machine &= tutti_team_is_local(team, rank);
-        if (!team->setup->ring.params.exchange) /* That has had its key from the start. */
+        if (!team->setup->ring.params.exchange) /* A ring's key is its id. */
             team->setup->key = tutti_hash(team->setup->key, tutti_team_id_of(team, rank));
     }
     for (unsigned i = 0; i < context->n_transports; i++) {
@@ -278,7 +278,7 @@ static ucc_status_t setup_send(ucc_team_h team)
         if (team->dead_rank != TUTTI_NO_RANK)
             return UCC_ERR_IO_ERROR;
     }
-    /* Without them, and only then, a failure here is the team's. */
+    /* The team fails only if it needs the greetings and lacks one. */
     if (status != UCC_OK && needed && !setup_acquainted(team))
         return tutti_fail(UCC_ERR_NO_RESOURCE, "cannot make a team: %s", tutti_last_reason());
     setup_worked(status);
@@ -294,7 +294,7 @@ static ucc_status_t setup_sent(ucc_team_h team)
     return status;
 }
 
-static void setup_take_mail(ucc_team_h team)
+static void setup_take_segments(ucc_team_h team)
 {
     tutti_setup_t        *setup  = team->setup;
     tutti_setup_record_t *mine   = &setup->mine;
@@ -307,7 +307,7 @@ static void setup_take_mail(ucc_team_h team)
     setup_meet(team);
     if (wants)
         tutti_fdpass_take(fdpass, team->members[0].proc->id, team->id, &setup->segment_fd, NULL, 0);
-    mine->mail_ok = setup_acquainted(team);
+    mine->acquainted = setup_acquainted(team);
     if (piece)
         mine->segment_ok =
             setup_use_pool(team, setup_pool(&team->members[0].proc->segment), piece - 1);
@@ -350,17 +350,18 @@ static ucc_status_t setup_receive(ucc_team_h team)
     ucc_context_h         context = team->context;
     tutti_setup_record_t *mine    = &team->setup->mine;
 
-    /* A member that knows of a death cannot tell that our last message is lost, as we move on. */
+    /* After a local death UCX's shared-memory queue may be stuck. So if any member took the detour
+     * in the first exchange, all take it in the second. */
     for (uint32_t rank = 0; rank < team->size; rank++)
         team->exchange.detour |= team->setup->records[rank].detour;
-    /* Its detour has also kept us from meeting a jam of our own. */
+    /* The detour hides whether our own queue is jammed, so we look for a death now. */
     if (team->exchange.detour && !context->suspicions)
         tutti_detector_probe(context, 0, 0);
     if (context->suspicions)
         return UCC_INPROGRESS;
     mine->jammed = context->self->jammed;
     team->id     = team->setup->records[0].value;
-    setup_take_mail(team);
+    setup_take_segments(team);
     setup_lay_out(team);
     mine->value  = team->setup->ep;
     mine->failed = tutti_team_take_number(team) != UCC_OK ||
@@ -370,7 +371,7 @@ static ucc_status_t setup_receive(ucc_team_h team)
     mine->network = tutti_fabric_report(team);
     for (unsigned i = 0; i < context->n_transports; i++) {
         const bool local = context->transports[i].tl->reach == TUTTI_REACH_MACHINE;
-        if (local && !mine->mail_ok)
+        if (local && !mine->acquainted)
             continue;
         if (team->messages >> i & 1)
             mine->messages |= setup_bit(context->self, i);

@@ -13,7 +13,7 @@ bool tutti_setup_advance(ucc_team_h team);
 /* Ends the creation with an error whose cause has been logged. */
 void tutti_setup_fail(ucc_team_h team, ucc_status_t status);
 
-/* The same, and first that of its subteams. */
+/* The same, but it first ends the creation of its subteams. */
 void tutti_setup_abandon(ucc_team_h team, ucc_status_t status);
 
 /* The same for a step's error. If a death lies behind it, says so. */
@@ -34,7 +34,7 @@ void tutti_setup_excuse(tutti_proc_t *member);
 bool tutti_setup_cancel(ucc_team_h team);
 void tutti_setup_free(ucc_team_h team);
 
-/* The split's exchange is in setup->set-up records: makes the members of it. */
+/* Chooses and orders a split's members, from the exchange in setup->records. */
 void tutti_members_split(ucc_team_h team);
 
 #endif

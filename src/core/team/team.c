@@ -162,7 +162,7 @@ void tutti_teams_tick(ucc_context_h context)
         if (team->status == UCC_INPROGRESS)
             tutti_setup_watch(team, now);
     }
-    if (context->n_failed_setups) /* A rank of a ring reads of that in our segment. */
+    if (context->n_failed_setups) /* A ring's ranks read of the failure in our segment. */
         tutti_procs_greet_newcomers(context);
     tutti_watchdog_tick(context, now);
 }

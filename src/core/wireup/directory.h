@@ -23,7 +23,7 @@ typedef struct tutti_directory {
     uint8_t          *differences;
     tutti_address_t **landmarks;   /* Whole copies of some entries, from which decoding starts. */
     tutti_address_t  *decoded;     /* The address of entry `at`, and then zeroes, */
-    uint32_t          at, longest; /* of which these bytes have ever been others. */
+    uint32_t          at, longest; /* in which only the first `longest` bytes were ever written. */
     tutti_proc_t     *nobody;      /* A lost peer, which stands in where memory runs out. */
     tutti_contact_t   contacts[];
 } tutti_directory_t;
@@ -32,9 +32,9 @@ typedef struct tutti_directory {
 tutti_directory_t *tutti_directory_new(ucc_context_h context, uint32_t size);
 void               tutti_directory_release(tutti_directory_t *directory);
 
-/* The first adds one address. The second adds what tutti_directory_excerpt has given at the rank of
- * our last entry. Members become peers at once if they are local, or if their transports or
- * settings differ from ours. So the others are known to be like us. */
+/* Add takes one address. Extend takes what tutti_directory_excerpt has given on the rank of our
+ * last entry. Members become peers at once if they are local, or if their transports or settings
+ * differ from ours. So the others are known to be like us. */
 ucc_status_t tutti_directory_add(tutti_directory_t *directory, const void *address, size_t bytes);
 ucc_status_t tutti_directory_extend(tutti_directory_t *directory, const void *excerpt,
                                     size_t bytes);

@@ -23,7 +23,7 @@ void tutti_doorbell_close(tutti_doorbell_t *doorbell);
 
 /* The calls below are made under the context's lock. */
 
-/* From now on local peers ring, or no longer. Returns false if we have no doorbell. */
+/* Tells local peers whether we sleep, and so must be rung. Returns false if we have no doorbell. */
 bool tutti_doorbell_set(ucc_context_h context, bool asleep);
 
 /* A thread begins or ends a sleep from which any request's end should wake it. */

@@ -164,7 +164,7 @@ ucc_status_t tutti_fdpass_send(const tutti_fdpass_t *fdpass, uint64_t to, uint64
     int connection = socket(AF_UNIX, SOCK_SEQPACKET | FDPASS_FLAGS, 0);
     if (connection < 0 || fdpass_connect(connection, to) < 0 ||
         fdpass_write(connection, &packet, fd) < 0)
-        /* The first two end as the peers catch up. EPIPE says that we were taken for idle. */
+        /* EAGAIN and ETOOMANYREFS pass as peers catch up. EPIPE: we were taken for idle. */
         status = errno == EAGAIN || errno == ETOOMANYREFS || errno == EPIPE
                      ? UCC_INPROGRESS
                      : tutti_unusable("cannot pass a descriptor to a local process: %m");

@@ -8,7 +8,7 @@
 
 struct tutti_transport;
 
-/* A context's part. */
+/* A context's posted receives and early messages. */
 typedef struct tutti_messages {
     tutti_match_table_t posted, early;
     struct tutti_early *spare; /* Room for one early message, for when memory has run out. */
@@ -35,7 +35,7 @@ void tutti_messages_abandon(tutti_proc_t *proc, const struct tutti_transport *ja
 
 /* Drops the early messages of all parts of the call that has this header. */
 void tutti_messages_drop(ucc_context_h context, const tutti_header_t *header);
-/* After the first, the second drops those that tutti_message_wanted turns down. */
+/* After a mark, the next sweep drops the early messages that tutti_message_wanted turns down. */
 void tutti_messages_mark_stale(ucc_context_h context);
 void tutti_messages_sweep(ucc_context_h context);
 

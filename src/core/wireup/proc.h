@@ -121,13 +121,14 @@ void tutti_proc_release(tutti_proc_t *proc);
 
 /* Whether the context's endpoints, a transport or a message still have a peer that was released. */
 bool tutti_proc_in_use(const tutti_proc_t *proc);
-/* Frees one that is not, and that no team has. */
+/* Frees a released peer that is not in use, and that no team has. */
 void tutti_proc_forget(tutti_proc_t *proc);
 
 /* Polled before the first letter to a peer that may not know us, until it returns true. A local one
  * gets our address and greeting, so that letters go through shared memory, which a dying process
- * cannot jam. The second takes those of others, and greets them in turn. */
+ * cannot jam. */
 bool tutti_proc_approach(tutti_proc_t *proc);
+/* Adds the local peers that have approached us, and greets them in turn. */
 void tutti_procs_greet_newcomers(ucc_context_h context);
 
 /* Local peers swap their context segments once, when they first share a team. Both calls answer

@@ -22,7 +22,7 @@ static inline void tutti_context_unlock(ucc_context_h context)
     pthread_mutex_unlock(&context->lock);
 }
 
-/* The first cannot fail. After it, the last may follow at any time. */
+/* Init cannot fail. After it, close may follow at any time, also if open has failed. */
 void         tutti_transports_init(ucc_context_h context);
 ucc_status_t tutti_transports_open(ucc_context_h context);
 void         tutti_transports_close(ucc_context_h context);
