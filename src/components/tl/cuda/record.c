@@ -35,26 +35,10 @@ ucc_status_t cuda_pass(cuda_team_t *team, cuda_why_t reason)
     return TUTTI_PASS;
 }
 
-/* From the first byte that the call uses to the last. */
-static tutti_span_t record_extent(const tutti_buffer_t *buffer)
-{
-    if (!buffer->spans)
-        return (tutti_span_t){0, buffer->blocks * buffer->block_bytes};
-    ptrdiff_t start = PTRDIFF_MAX, end = PTRDIFF_MIN;
-    for (uint32_t block = 0; block < buffer->blocks; block++) {
-        const tutti_span_t span = buffer->spans[block];
-        if (span.bytes && span.offset < start)
-            start = span.offset;
-        if (span.bytes && span.offset + (ptrdiff_t)span.bytes > end)
-            end = span.offset + (ptrdiff_t)span.bytes;
-    }
-    return start < end ? (tutti_span_t){start, (size_t)(end - start)} : (tutti_span_t){0, 0};
-}
-
 static ucc_status_t record_side(cuda_team_t *team, const tutti_call_t *call, cuda_role_t role)
 {
     const tutti_buffer_t *buffer = role == CUDA_SRC ? &call->src : &call->dst;
-    const tutti_span_t    extent = record_extent(buffer);
+    const tutti_span_t    extent = cuda_buffer_extent(buffer);
     cuda_record_t        *record = &team->record;
     cuda_side_t          *side   = &record->sides[role];
     tutti_mem_attr_t      range;
@@ -113,8 +97,8 @@ static ucc_status_t record_fill(cuda_team_t *team, const tutti_call_t *call)
 /* A rank with nothing to send or receive has no memory type, and should not slow the others. */
 static bool record_is_empty(const cuda_team_t *team, const tutti_call_t *call)
 {
-    return team->seq && (call->type & CUDA_V_TYPES) && !record_extent(&call->src).bytes &&
-           !record_extent(&call->dst).bytes;
+    return team->seq && (call->type & CUDA_V_TYPES) && !cuda_buffer_extent(&call->src).bytes &&
+           !cuda_buffer_extent(&call->dst).bytes;
 }
 
 bool cuda_record_call(cuda_team_t *team, const tutti_call_t *call)

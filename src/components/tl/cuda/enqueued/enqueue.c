@@ -2,6 +2,7 @@
  */
 #include "components/tl/cuda/enqueued/describe.h"
 #include "components/tl/cuda/enqueued/group.h"
+#include "components/tl/cuda/ranges.h"
 
 #include <math.h>
 #include <string.h>
@@ -18,23 +19,11 @@ typedef struct enqueue_side {
     uint64_t shifts[GPU_MAX_RANKS]; /* From our addresses to each one's. */
 } enqueue_side_t;
 
-static tutti_span_t enqueue_extent(const tutti_buffer_t *buffer)
-{
-    ptrdiff_t start = PTRDIFF_MAX, end = PTRDIFF_MIN;
-    for (uint32_t block = 0; block < buffer->blocks; block++) {
-        const ptrdiff_t at    = tutti_block_at(buffer, block) - buffer->base;
-        const ptrdiff_t bytes = (ptrdiff_t)tutti_block_bytes(buffer, block);
-        start                 = bytes ? MIN(start, at) : start;
-        end                   = bytes ? MAX(end, at + bytes) : end;
-    }
-    return start < end ? (tutti_span_t){start, (size_t)(end - start)} : (tutti_span_t){0};
-}
-
 /* `ranks` are those that should map it. */
 static enqueue_side_t enqueue_find(cuda_group_t *group, const tutti_buffer_t *buffer,
                                    unsigned ranks)
 {
-    const tutti_span_t extent = enqueue_extent(buffer);
+    const tutti_span_t extent = cuda_buffer_extent(buffer);
     enqueue_side_t     side   = {0};
     tutti_mem_attr_t   range;
     if (extent.bytes == 0)
@@ -69,7 +58,7 @@ static enqueue_side_t enqueue_find_for(cuda_group_t *group, const tutti_stream_c
 {
     if (!what->reaches)
         return enqueue_find(group, buffer, ranks);
-    const tutti_span_t extent = enqueue_extent(buffer);
+    const tutti_span_t extent = cuda_buffer_extent(buffer);
     const char        *start  = buffer->base + extent.offset;
     enqueue_side_t     side   = {.mapped = extent.bytes == 0};
     for (const tutti_stream_reach_t *reach = what->reaches;
@@ -472,7 +461,7 @@ tutti_advice_t cuda_stream_advise(void *context, void *team)
 void cuda_stream_reach(void *team, const tutti_buffer_t *buffer, tutti_stream_reach_t *reach)
 {
     cuda_group_t        *group  = ((cuda_team_t *)team)->group;
-    const tutti_span_t   extent = enqueue_extent(buffer);
+    const tutti_span_t   extent = cuda_buffer_extent(buffer);
     const enqueue_side_t side   = enqueue_find(group, buffer, cuda_everyone(group));
     *reach                      = (tutti_stream_reach_t){.start   = buffer->base + extent.offset,
                                                          .end     = buffer->base + extent.offset + extent.bytes,
