@@ -85,11 +85,22 @@ ucc_status_t cuda_mark_test(const tutti_mark_t *mark);
 CUdeviceptr cuda_queue_on_device(const tutti_queue_t *queue, const void *word);
 /* Differs between any two processes of the machine. */
 uint64_t cuda_process(void);
+/* A cuda_release_fn for an address from cuIpcOpenMemHandle. */
+void cuda_release_ipc_mapping(CUdeviceptr address, bool alive);
 
-/* The first is called inside the context, and a stream must then write
- * the mark. It returns NULL if pinned memory runs out. */
+/* Inside the context: takes a word for a new mark, which a stream must then write. NULL if pinned
+ * memory runs out. */
 tutti_hold_t *cuda_mark_take(cuda_context_t *context, tutti_mark_t *mark);
-ucc_status_t  cuda_mark_put(cuda_context_t *context, CUstream stream, tutti_mark_t *mark);
-ucc_status_t  cuda_refuse_capture(CUstream stream);
+/* Takes a mark, and has the stream write it. */
+ucc_status_t cuda_mark_put(cuda_context_t *context, CUstream stream, tutti_mark_t *mark);
+
+static inline bool cuda_mark_reached(const tutti_mark_t *mark)
+{
+    return __atomic_load_n(mark->word, __ATOMIC_ACQUIRE) >= mark->value;
+}
+
+/* Whether the stream is being captured into a graph. The second fails, with a line, if so. */
+ucc_status_t cuda_stream_captures(CUstream stream, bool *captures);
+ucc_status_t cuda_refuse_capture(CUstream stream);
 
 #endif

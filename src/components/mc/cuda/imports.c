@@ -118,18 +118,12 @@ ucc_status_t cuda_launcher_map(tutti_launcher_t *launcher, const tutti_gpu_place
     return status;
 }
 
-static void import_close_handle(CUdeviceptr address, bool alive)
-{
-    if (alive)
-        cuda_driver.cuIpcCloseMemHandle(address);
-}
-
 static void import_free(const tutti_launcher_t *launcher, cuda_import_t *import)
 {
     if (import->region)
         region_drop(import->region);
     else
-        cuda_context_release(launcher->context, import_close_handle, import->address);
+        cuda_context_release(launcher->context, cuda_release_ipc_mapping, import->address);
     free(import);
 }
 

@@ -64,8 +64,7 @@ static ucc_status_t launcher_test(tutti_launcher_t *launcher)
     if (!launcher->ticket)
         return UCC_OK;
     const tutti_mark_t last = launcher_last(launcher);
-    if (__atomic_load_n(last.word, __ATOMIC_ACQUIRE) >= last.value ||
-        !cuda_context_alive(launcher->context))
+    if (cuda_mark_reached(&last) || !cuda_context_alive(launcher->context))
         return UCC_OK;
     return cuda_mark_test(&last);
 }
@@ -147,25 +146,17 @@ static bool launcher_reaches(const tutti_launcher_t *launcher, const tutti_mem_a
     return attr->type == UCC_MEMORY_TYPE_CUDA_MANAGED || cuda_queue_reaches(launcher->queue, attr);
 }
 
-static ucc_status_t launcher_stream_captures(CUstream stream, bool *captures)
-{
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, stream, &capture);
-    *captures                     = capture != CU_STREAM_CAPTURE_STATUS_NONE;
-    return status;
-}
-
 static ucc_status_t launcher_captures(tutti_launcher_t *launcher, void *stream, bool *captures)
 {
     if (!launcher)
-        return launcher_stream_captures(stream, captures);
+        return cuda_stream_captures(stream, captures);
     CUcontext owner;
     if (!cuda_context_alive(launcher->context) ||
         (cuda_driver.cuStreamGetCtx(stream, &owner) == CUDA_SUCCESS &&
          owner != launcher->context->handle))
         return tutti_unusable("the team's calls are enqueued in another CUDA context");
     const CUstreamCaptureMode mode   = cuda_context_enter(launcher->context);
-    const ucc_status_t        status = launcher_stream_captures(stream, captures);
+    const ucc_status_t        status = cuda_stream_captures(stream, captures);
     cuda_context_leave(mode);
     return status;
 }
@@ -201,7 +192,7 @@ static ucc_status_t launcher_follow(tutti_launcher_t *launcher, CUstream stream,
     }
     const tutti_mark_t last = launcher_last(launcher);
     if ((status = CUDA_CALL(cuStreamGetId, stream, &id)) == UCC_OK && id != launcher->stream_id &&
-        __atomic_load_n(last.word, __ATOMIC_ACQUIRE) < last.value)
+        !cuda_mark_reached(&last))
         status = launcher_wait(launcher, stream, last.word, last.value);
     launcher->stream_id = status == UCC_OK ? id : launcher->stream_id;
     *ticket             = last.value + 1;

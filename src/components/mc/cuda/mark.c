@@ -50,11 +50,19 @@ ucc_status_t cuda_mark_put(cuda_context_t *context, CUstream stream, tutti_mark_
     return status;
 }
 
-ucc_status_t cuda_refuse_capture(CUstream stream)
+ucc_status_t cuda_stream_captures(CUstream stream, bool *captures)
 {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     const ucc_status_t    status  = CUDA_CALL(cuStreamIsCapturing, stream, &capture);
-    if (status != UCC_OK || capture == CU_STREAM_CAPTURE_STATUS_NONE)
+    *captures                     = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return status;
+}
+
+ucc_status_t cuda_refuse_capture(CUstream stream)
+{
+    bool               captures;
+    const ucc_status_t status = cuda_stream_captures(stream, &captures);
+    if (status != UCC_OK || !captures)
         return status;
     return tutti_fail(UCC_ERR_NOT_SUPPORTED,
                       "a call that the host has to run is refused under CUDA "
@@ -74,14 +82,9 @@ ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark)
     return status == UCC_OK ? cuda_mark_put(context, stream, mark) : status;
 }
 
-static bool mark_reached(const tutti_mark_t *mark)
-{
-    return __atomic_load_n(mark->word, __ATOMIC_ACQUIRE) >= mark->value;
-}
-
 ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark)
 {
-    if (mark_reached(mark))
+    if (cuda_mark_reached(mark))
         return UCC_OK;
     CUstreamBatchMemOpParams step   = cuda_step_wait((CUdeviceptr)mark->word, mark->value);
     const ucc_status_t       status = cuda_refuse_capture(stream);
@@ -92,7 +95,7 @@ ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark)
 ucc_status_t cuda_mark_test(const tutti_mark_t *mark)
 {
     cuda_context_t *context = mark->owner;
-    if (mark_reached(mark))
+    if (cuda_mark_reached(mark))
         return UCC_OK;
     const double now = tutti_now();
     if (now < context->sound_until)

@@ -109,7 +109,7 @@ ucc_status_t cuda_map(tutti_queue_t *queue, const tutti_piece_t *piece, tutti_ma
     return status;
 }
 
-static void share_close(CUdeviceptr address, bool alive)
+void cuda_release_ipc_mapping(CUdeviceptr address, bool alive)
 {
     if (alive)
         cuda_driver.cuIpcCloseMemHandle(address);
@@ -118,7 +118,7 @@ static void share_close(CUdeviceptr address, bool alive)
 void cuda_unmap(tutti_queue_t *queue, tutti_mapping_t *mapping)
 {
     if (mapping->way == SHARE_IPC) {
-        cuda_context_release(queue->context, share_close, mapping->address);
+        cuda_context_release(queue->context, cuda_release_ipc_mapping, mapping->address);
     } else if (mapping->way == SHARE_VMM) {
         if (mapping->bytes)
             cuda_driver.cuMemUnmap(mapping->address, mapping->bytes);

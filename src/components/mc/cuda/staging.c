@@ -76,8 +76,7 @@ ucc_status_t cuda_launcher_stage(tutti_launcher_t *launcher, void *stream, uint6
     const CUstreamCaptureMode mode    = cuda_context_enter(launcher->context);
     cuda_staging_t           *staging = staging_take(launcher, bytes);
     ucc_status_t              status  = UCC_ERR_NO_MEMORY;
-    if (staging &&
-        (status = cuda_launcher_ops.captures(NULL, stream, &staging->in_graph)) == UCC_OK) {
+    if (staging && (status = cuda_stream_captures(stream, &staging->in_graph)) == UCC_OK) {
         staging->spare     = false;
         staging->open      = true;
         staging->buffer    = cuda_pointer(*address);
