@@ -128,9 +128,9 @@ typedef struct tutti_gpu_handle {
 typedef struct tutti_launcher_attr {
     tutti_gpu_place_t  place;
     tutti_gpu_handle_t region;
-    uint64_t           ended;  /* Where kernels find the word that it was opened with. */
-    void              *stream; /* One of its own, */
-    tutti_queue_t     *queue;  /* and a queue in its context, to share and map ranges. */
+    uint64_t           ended;  /* The GPU's address of the word that `open` was given. */
+    void              *stream; /* A stream of the launcher's own. */
+    tutti_queue_t     *queue;  /* A queue in its context, to share and map ranges. */
 } tutti_launcher_attr_t;
 
 typedef enum {
@@ -156,9 +156,11 @@ typedef struct tutti_launcher_ops {
     ucc_status_t (*map)(tutti_launcher_t *launcher, const tutti_gpu_place_t *owner,
                         const tutti_gpu_handle_t *handle, uint64_t *address);
 
-    /* A launcher answers tutti_unusable() for a stream of another context than its own. */
+    /* Whether the stream is being captured into a graph. `launcher` may be NULL. If it is not, a
+     * stream of another context than the launcher's gets tutti_unusable(). */
     ucc_status_t (*captures)(tutti_launcher_t *launcher, void *stream, bool *captures);
-    /* If there is a `gate` in the page, the stream first waits until that is not 0. */
+    /* `gate` is NULL, or a word in the page of `ended`: the stream then first waits until that is
+     * not 0. */
     ucc_status_t (*launch)(tutti_launcher_t *launcher, void *stream, const uint64_t *gate,
                            tutti_kernel_t kernel, unsigned blocks, void *parameter);
     ucc_status_t (*mark)(tutti_launcher_t *launcher, void *stream, tutti_mark_t *mark);
@@ -267,7 +269,7 @@ typedef struct tutti_mc {
     bool (*enter)(const void *address, unsigned *saved);
     void (*leave)(unsigned saved);
 
-    /* Between those two: a stream that waits for none of the caller's. */
+    /* Between `enter` and `leave`: makes a stream that waits for none of the caller's. */
     ucc_status_t (*stream_open)(void **stream, void **owner);
     void (*stream_close)(void *stream, void *owner);
 } tutti_mc_t;

@@ -4,6 +4,8 @@
  *  - messages: the core runs every collective over them, as plans;
  *  - direct collectives: the TL serves the calls that it is good at, and passes on the rest.
  *
+ * A TL for GPUs may also fill the `stream_` entries, for calls that are enqueued on a stream.
+ *
  * The core never enters one context's TLs from two threads at once. No entry may block. */
 #ifndef TUTTI_TL_H
 #define TUTTI_TL_H
@@ -120,7 +122,7 @@ typedef struct tutti_peer {
     bool        lost;   /* It has died, left, or gone out of reach. */
     void       *shared; /* Its context_shared_bytes, mapped, once a team has made us meet. */
     void       *state;  /* The TL's own, at first NULL. */
-    void       *detour; /* The same. */
+    void       *detour; /* The TL's own too, for messages that have `detour` set. */
 } tutti_peer_t;
 
 /* What travels with each message. Only the core reads it. */
@@ -146,7 +148,9 @@ typedef struct tutti_message {
     tutti_header_t    header;
     tutti_peer_t     *peer;
     bool              paced; /* A send that should not end before its receive has been posted. */
-    bool detour; /* It avoids the queue that `check` is about. A send that cannot, clears this. */
+    /* The message must bypass the queue from near peers, which a death may have blocked: see the
+     * entry `check`. A TL that has no other way for a send clears this. */
+    bool      detour;
     uintptr_t scratch[8]; /* The TL's own. */
     struct tutti_message_core {
         void (*ended)(struct tutti_message *message); /* May be NULL. */
@@ -180,6 +184,7 @@ typedef struct tutti_peer_link {
     char               path[TUTTI_LINK_PATH_BYTES]; /* Such as an interface's name. */
     void              *own;
 } tutti_peer_link_t;
+
 /* A message that has come: whole, or only offered, with its bytes still at the sender. */
 typedef struct tutti_arrival {
     tutti_header_t header;
@@ -221,8 +226,8 @@ typedef struct tutti_tl_network {
     uint32_t latency_ns;
     uint32_t cards; /* A bit for each. The ranks of a machine give a card the same bit. */
     bool     rdma;
-    /* Where two ranks have one of these bits in common, peer_release ends every message between
-     * them, and nothing touches its buffer later, though the peer lives. */
+    /* Bits that the TL defines. If two ranks have one in common, peer_release ends every message
+     * between them even while the peer lives, and nothing touches those buffers later. */
     uint8_t severable;
 } tutti_tl_network_t;
 
@@ -233,7 +238,7 @@ typedef struct tutti_pulse {
     /* The last call up to which all have ended, well or badly; UINT64_MAX once it has left or died.
      * It is stored with release order, after the member's last access on behalf of that call. */
     uint64_t ended;
-    uint64_t done; /* The same, but it stays when the member goes. */
+    uint64_t done; /* The same, but it keeps its value when the member goes. */
     char     line[48];
 } tutti_pulse_t;
 
@@ -263,20 +268,21 @@ typedef enum {
 /* From coll_post: it has to wait for an earlier call, and is offered again. */
 #define TUTTI_DEFER UCC_OPERATION_INITIALIZED
 
-/* The most ranks whose kernels meet by themselves. A larger team's calls need a proxy. */
+/* The most ranks whose kernels exchange data with no help from the host. A larger team's enqueued
+ * calls need a proxy thread. */
 #define TUTTI_STREAM_RANKS 8U
 
 /* How the kernels of a machine's ranks reach a range of ours. */
 typedef struct tutti_stream_reach {
     const char *start, *end;
-    bool        mapped, awaited;            /* All of them do, or may soon. */
+    bool        mapped, awaited;            /* All reach it; some have yet to map it. */
     uint64_t    shifts[TUTTI_STREAM_RANKS]; /* From our addresses to each one's. */
 } tutti_stream_reach_t;
 
 /* A collective, send or receive that goes on a GPU stream. */
 typedef struct tutti_stream_call {
     const tutti_call_t *call;         /* Of a send it has only `src`, and of a receive `dst`. */
-    uint64_t            signature[2]; /* Equal on ranks that agree. The core puts it into words. */
+    uint64_t            signature[2]; /* Equal where arguments agree. Errors decode it. */
     double              timeout;
     bool                is_transfer;
     uint32_t            peer, tag; /* Of a send or a receive. */
@@ -297,7 +303,7 @@ typedef enum {
     TUTTI_STREAM_DIED,
     TUTTI_STREAM_LEFT,
     TUTTI_STREAM_ABORTED,
-    TUTTI_STREAM_EXPLAINED /* The reason is the whole line, and `ours[0]` minus the status. */
+    TUTTI_STREAM_EXPLAINED /* The reason is the whole line. `ours[0]` is the negated status. */
 } tutti_stream_fault_kind_t;
 
 /* Why a team's enqueued calls have stopped: what `rank` has found out about `peer`. */
@@ -365,7 +371,7 @@ typedef struct tutti_tl {
      * death while it answers UCC_INPROGRESS. An error says that only detours lead here from now on.
      */
     ucc_status_t (*check)(void *context);
-    /* That has happened to us or to the peer: end its messages that take no detour. */
+    /* Our queue or the peer's is blocked: end the peer's messages that take no detour. */
     void (*peer_divert)(void *context, tutti_peer_t *peer);
 
     /* For a call with `after`, once every earlier one has ended or got UCC_OK here. It is polled,
@@ -395,8 +401,8 @@ typedef struct tutti_tl {
      * or ends. After any other answer, or without this entry, it only naps. */
     ucc_status_t (*arm)(void *context, int *fd);
 
-    /* A TL whose kernels meet by themselves fills the rest. The first two are as
-     * tutti_request_prepare and tutti_requests_enqueue, for calls that have been prepared. */
+    /* A TL that can enqueue calls on a GPU stream fills the next seven entries. The first two are
+     * as tutti_request_prepare and tutti_requests_enqueue, for calls that have been prepared. */
     ucc_status_t (*stream_prepare)(void *team, const tutti_stream_call_t *call, void *stream,
                                    tutti_advice_t *advice);
     ucc_status_t (*stream_enqueue)(void *team, const tutti_stream_call_t *calls, size_t count,
@@ -405,7 +411,8 @@ typedef struct tutti_tl {
     void (*stream_note)(void *team, uint64_t seq);
     /* UCC_OK if some rank has enqueued that call, TUTTI_PASS if none will, or UCC_INPROGRESS. */
     ucc_status_t (*stream_verdict)(void *team, uint64_t seq);
-    /* Any thread may call the next three at any time. Whether calls outside graphs have to end: */
+    /* Any thread may call the next three at any time. The first says whether some call outside
+     * graphs has yet to end. */
     bool (*stream_busy)(void *team);
     /* Why some call has failed, or with `foreseen` why the next would. Else NULL. */
     const tutti_stream_fault_t *(*stream_fault)(void *team, bool foreseen, const char **reason);
@@ -414,13 +421,14 @@ typedef struct tutti_tl {
     /* Fills in `network`, which is zeroed. `peer` is NULL, or a remote one that has a `state`. */
     void (*network)(void *context, const tutti_peer_t *peer, tutti_tl_network_t *network);
 
-    /* It runs only where UCC_TLS names it, or a TUNE of its own gives it a score. It then gets
-     * whole calls on its kinds of memory ahead of the hierarchy, and none of the hierarchy's parts.
-     */
+    /* If set, the TL runs only where UCC_TLS names it, or a TUNE of its own gives it a score. It
+     * then gets whole calls on its kinds of memory ahead of the hierarchy, and none of the
+     * hierarchy's parts. */
     bool on_request;
 
-    /* The rest serves a team that is one machine of a larger one. That team's kernel runs the calls
-     * among its ranks, in `*blocks` blocks. The first is polled until they are set up for that. */
+    /* The next four serve a team that is one machine of a larger, proxied team. The larger team's
+     * kernel runs the calls among this one's ranks, in `*blocks` blocks. The first is polled until
+     * they are set up for that. */
     ucc_status_t (*stream_open)(void *team, void *stream, double timeout, unsigned *blocks);
     /* For the larger team's calls outside graphs. `team` is NULL where a rank has no local peer. */
     tutti_advice_t (*stream_advise)(void *context, void *team);
