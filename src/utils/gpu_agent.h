@@ -15,7 +15,8 @@
 #define GPU_AGENT_JOBS        64U   /* That may be open at once. */
 #define GPU_AGENT_WORDS       4096U /* Of the ring in which they lie. */
 
-/* The orders so far, in one word: the words of the jobs, the local calls, and these two. */
+/* The proxy publishes all its orders in one word. The low 32 bits count the words that it has
+ * written to the ring of jobs, the next bits count local calls, and the top two are flags. */
 #define GPU_ORDER_LOCAL  (1ULL << 32)
 #define GPU_ORDER_END    (1ULL << 62)
 #define GPU_ORDER_FAILED (1ULL << 63)
@@ -73,7 +74,7 @@ typedef struct gpu_copy {
 typedef struct gpu_agent {
     gpu_team_t team;
     uint64_t   page, region, ended, record;
-    gpu_copy_t before, after; /* A small call's way to pinned memory, and back. */
+    gpu_copy_t before, after; /* A small call's copies to pinned memory, and back. */
 } gpu_agent_t;
 
 /* Agents and collectives are one kernel, since each kernel has its own copy of all reductions. */

@@ -30,7 +30,7 @@
 
 /* ---- In a region ---- */
 
-/* Only 8 bytes are sure to arrive together, so each half says which round it is of. */
+/* Only 8 bytes are sure to arrive together, so each half carries the number of its round. */
 typedef struct __attribute__((aligned(16))) gpu_packet {
     uint32_t low, low_round, high, high_round;
 } gpu_packet_t;
@@ -42,7 +42,7 @@ typedef enum {
     GPU_HEADER_CHECK,
     GPU_HEADER_SENT, /* The bytes that it has for this peer. */
     GPU_HEADER_FACTOR,
-    /* A small call's ends here. */
+    /* A small call's header ends here. */
     GPU_HEADER_MOST, /* Its call's `most`, perhaps plus GPU_UNMAPPED. */
     GPU_HEADER_SRC,  /* Its send and receive ranges for this peer, at the peer's addresses. */
     GPU_HEADER_DST,
@@ -111,8 +111,9 @@ typedef struct gpu_range {
 
 enum { GPU_ROW_COPY = TUTTI_ROWS, GPU_ROW_SCALED /* Plus a tutti_scale_row_t. */ };
 
-/* Where ranks take turns, a call is launched before its gate and after it. A large one is also
- * launched to work for all ranks, just before the gate. */
+/* Ranks take turns where their processes share a GPU without MPS, so that their kernels cannot run
+ * side by side. A call is then launched twice: before its stream waits at the gate, and after. A
+ * large one gets a third launch just before the gate, in which the last rank works for all. */
 typedef enum { GPU_WHOLE, GPU_BEFORE_GATE, GPU_WORK, GPU_AFTER_GATE } gpu_phase_t;
 
 /* Every collective is one of two patterns.
@@ -126,19 +127,19 @@ typedef struct gpu_call {
     uint64_t    signature[2], check;
     uint64_t    timeout; /* In nanoseconds. */
     uint64_t    factor;
-    uint64_t    share;   /* The bytes of ours. */
-    uint64_t    most;    /* Of any range that this rank knows of. */
+    uint64_t    share;   /* The bytes of our share. */
+    uint64_t    most;    /* The bytes of the longest range that this rank knows of. */
     uint32_t    part;    /* Of a small call: what each channel takes of a range. */
     uint32_t    divisor; /* For AVG. */
     uint16_t    row;
     uint8_t     element_bytes;
     uint8_t     phase;
     uint8_t     from, to; /* Bits, by rank: who has input to our share, and which peers get it. */
-    bool        moves;
+    bool        moves;    /* The first pattern. */
     bool        same;     /* All of `send` are one range. */
     bool        forwards; /* Some rank's share goes to others. */
     bool        small;    /* All data fits the packets of one round. */
-    bool        one_slot; /* Or else the slots of one, so it is sent with the header too. */
+    bool        one_slot; /* It fits the slots of one round, so it goes with the header too. */
     bool        room;     /* A peer may send less than `recv` has. */
     bool        mapped;   /* Each peer reaches our ranges for it, at `peer_src` and `peer_dst`. */
     gpu_range_t send[GPU_MAX_RANKS], recv[GPU_MAX_RANKS];

@@ -8,8 +8,8 @@
 #include <pthread.h>
 #include <sys/queue.h>
 
-/* Gives back a resource. With `alive` false, its context has gone and has taken the driver's part.
- */
+/* Frees a resource. If `alive` is false, its context has ended and the driver has freed its
+ * part. */
 typedef void (*cuda_release_fn)(CUdeviceptr address, bool alive);
 
 typedef struct cuda_context {

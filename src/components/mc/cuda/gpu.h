@@ -79,7 +79,7 @@ ucc_status_t cuda_stream_mark(void *stream, tutti_mark_t *mark);
 ucc_status_t cuda_stream_wait(void *stream, const tutti_mark_t *mark);
 ucc_status_t cuda_mark_test(const tutti_mark_t *mark);
 
-/* The rest are no entries. */
+/* The rest are helpers, which the table does not list. */
 
 /* Where the GPU finds a word of the queue's page, or a mark's. */
 CUdeviceptr cuda_queue_on_device(const tutti_queue_t *queue, const void *word);

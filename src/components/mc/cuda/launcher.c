@@ -76,7 +76,7 @@ static void launcher_synchronize(CUdeviceptr unused, bool alive)
         cuda_driver.cuCtxSynchronize();
 }
 
-/* We cannot see a graph's kernels. */
+/* We cannot tell whether a graph's kernels still run, so after any capture this always waits. */
 static void launcher_drain(tutti_launcher_t *launcher)
 {
     if (launcher->capture || launcher_test(launcher) == UCC_INPROGRESS)

@@ -24,7 +24,7 @@ struct tutti_launcher {
 
 extern const tutti_launcher_ops_t cuda_launcher_ops;
 
-/* The calls that are no entries are made inside the context. */
+/* Those that create or share memory are called inside the launcher's context. */
 
 ucc_status_t cuda_region_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address);
 ucc_status_t cuda_region_share(CUdeviceptr region, tutti_gpu_handle_t *handle);

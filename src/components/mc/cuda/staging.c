@@ -49,7 +49,8 @@ static cuda_staging_t *staging_create(tutti_launcher_t *launcher, size_t room)
     return staging;
 }
 
-/* It never becomes spare. */
+/* Pinned memory that goes with the launcher. It is listed as a staging buffer that is never
+ * spare. */
 ucc_status_t cuda_pinned_create(tutti_launcher_t *launcher, size_t bytes, CUdeviceptr *address)
 {
     const cuda_staging_t *staging = staging_create(launcher, bytes);

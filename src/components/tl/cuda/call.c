@@ -110,7 +110,8 @@ static ucc_status_t call_agree(cuda_team_t *team, const tutti_call_t *call)
     return status;
 }
 
-/* Where all are ready and share a GPU, it is faster to pick the rank that has it, and wait. */
+/* Where ranks share a GPU and all buffers are ready, the direct path is faster: it picks the rank
+ * whose process has the GPU. */
 static bool call_goes_ahead(const cuda_team_t *team)
 {
     return (team->common & CUDA_CAN_GO_AHEAD) &&

@@ -510,7 +510,7 @@ void shm_inbox_release(shm_inbox_t *inbox, tutti_peer_t *peer)
         return;
     inbox_end_all(&outbox->records, peer);
     inbox_end_all(&outbox->pieces, peer);
-    /* A peer that lives may yet read them, so they are lost to the arena. */
+    /* A living peer may yet read its open windows, so those never return to the arena. */
     inbox_free_windows(inbox, outbox, peer->lost);
     if (outbox->listed)
         LIST_REMOVE(outbox, entry);

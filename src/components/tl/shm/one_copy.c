@@ -1,6 +1,6 @@
 /* Two copies through a window win where the ranks overlap them, and where a core reads its
- * neighbour's cache faster than memory. A Skylake server's does not. There one copy wins in the
- * long calls that keep every core busy. */
+ * neighbour's cache faster than memory. A Skylake server's core does not. There one copy wins in
+ * the long calls that keep every core busy. */
 #include "components/tl/shm/one_copy.h"
 
 #include "components/tl/shm/views.h"

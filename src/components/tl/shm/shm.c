@@ -259,8 +259,9 @@ static inline bool shm_overlaps(const shm_team_t *team, const tutti_call_t *call
            call->seq;
 }
 
-/* It claims many calls at once, so that the word is seldom written. Partner: shm_all_arrived, which
- * reads it after the flag that follows this. */
+/* Records in `overlap_until` that this call overlaps an earlier one. It covers many later calls
+ * too, so that the word is seldom written. Partner: shm_all_arrived, which reads it after the flag
+ * that follows this. */
 static void shm_note_overlap(const shm_team_t *team, const tutti_call_t *call)
 {
     uint64_t *until = &team->blocks[0].overlap_until;

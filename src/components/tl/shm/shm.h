@@ -5,8 +5,9 @@
  * or lies in a window that the rank leases from its context's arena. A large call streams through a
  * window (stream.c), and takes its slot from the other ring, so small calls can pass it. On a
  * large team it goes from group to group (relay.c), or from rank to rank (pairwise.c). Mappable
- * buffers are read in place (mapped.c). A rank
- * writes only its own slots and its own arena. Messages go to the receiver's inbox (inbox.c). */
+ * buffers are read in place (mapped.c), and on some processors ordinary ones too (one_copy.c). A
+ * rank writes only its own slots and its own arena. Messages go to the receiver's inbox (inbox.c).
+ */
 #ifndef TUTTI_TL_SHM_H
 #define TUTTI_TL_SHM_H
 
@@ -64,7 +65,7 @@ typedef struct shm_slot {
             uint64_t put;
             uint64_t bytes; /* Of a single stream. */
             uint64_t ring_bytes;
-            bool     hand_back; /* Asks that of the window's readers, a small call's too. */
+            bool     hand_back; /* Readers should hand the window back (tuner.c). */
             _Alignas(
                 16) char ring[SHM_LINE]; /* Serves where that is short, or the arena is full. */
             uint64_t taken, gathered;
@@ -98,10 +99,10 @@ typedef struct shm_block {
     uint64_t    overlap_until;
     uint32_t    cpu;
     uint32_t    parent; /* In the tree that follows the machine's topology. Rank 0 writes these. */
-    bool        ready;  /* On rank 0's block: it has. */
+    bool        ready;  /* In rank 0's block: it has written every `parent`. */
     int32_t     pid;
     uint64_t    pid_namespace;
-    uint64_t    address; /* One that is valid in its process. */
+    uint64_t    address; /* Any valid address in its process, for one_copy.c's trial read. */
     shm_reach_t reach;   /* Whether it can open the next rank's files. */
 } shm_block_t;
 
@@ -217,7 +218,7 @@ struct shm_team {
     shm_call_t     calls[SHM_SLOTS];
     shm_stream_t   streams[SHM_STREAM_SLOTS];
     shm_pairwise_t pairwise[SHM_STREAM_SLOTS];
-    shm_relay_t   *relays; /* As many, on a large team. */
+    shm_relay_t   *relays; /* One for each stream slot, on a large team. */
     shm_mapped_t   mapped[SHM_SLOTS];
     shm_tuner_t    tuners[2][SHM_TUNERS];     /* For windows with several readers, and with one. */
     shm_tuner_t    result_tuners[SHM_TUNERS]; /* For mappable outputs that peers read. */
@@ -430,7 +431,8 @@ ucc_status_t shm_stream_start(shm_call_t *state, const tutti_call_t *call, bool 
 ucc_status_t shm_pairwise_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 ucc_status_t shm_relay_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 
-/* For a call whose ordinary path has every rank publish its slot. If it suits, it starts here. */
+/* `otherwise` is the call's ordinary path, in which every rank must publish its slot. A call that
+ * suits begins with shm_mapped_start instead. */
 bool         shm_mapped_suits(shm_call_t *state, const tutti_call_t *call, shm_stage_fn otherwise);
 ucc_status_t shm_mapped_start(shm_call_t *state, const tutti_call_t *call, bool *moved);
 void         shm_mapped_abort(shm_call_t *state, const tutti_call_t *call);
@@ -443,7 +445,8 @@ shm_relay_t *shm_relays_create(void);
 bool shm_lease_take(shm_call_t *state, const tutti_call_t *call, size_t *bytes, uint32_t *place);
 /* Takes `count` blocks in a row for another use than a lease, and returns their bits, or 0. */
 uint64_t shm_arena_take(shm_context_t *context, unsigned count);
-/* Once a call has sent all: takes back the lines of the first `bytes` that its like would write. */
+/* Once a call has sent all: prefetches for writing the first `bytes` of the window that the next
+ * such call would get. */
 void shm_prefetch_next(const shm_call_t *state, const tutti_call_t *call, size_t bytes);
 /* Gives back the leases that nobody reads any more, or all. */
 void shm_leases_reclaim(shm_team_t *team, bool all);

@@ -3,7 +3,7 @@
  * an empty queue, so a second worker of ours sends a message through it. */
 #include "components/tl/ucp/ucp.h"
 
-/* For a living sender that has lost its core between those two steps. */
+/* The wait for a living sender that was descheduled between those two steps. */
 #define UCP_CHECK_SECONDS 0.3
 
 static bool ucp_check_begin(ucp_state_t *state)

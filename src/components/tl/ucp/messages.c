@@ -8,9 +8,9 @@
 
 /* The longest that a context waits for its last bytes to leave. */
 #define UCP_CLOSE_SECONDS 3.0
-/* What handshakes get where a dead end keeps the flush from ending. */
+/* The wait for handshakes where `has_dead_ends` is set, since the flush then never ends. */
 #define UCP_HANDSHAKE_SECONDS 0.5
-/* The longest that we wait for a card to let go of a closed endpoint's buffers. */
+/* The longest that we wait for an RDMA card to let go of a closed endpoint's buffers. */
 #define UCP_CARD_SECONDS 0.25
 /* Up to here UCX should copy a message, and end the send at once. */
 #define UCP_COPIED_BYTES 2048
@@ -21,7 +21,7 @@
 
 /* A longer message that UCX has put together stays in UCX's memory until its receive is posted. */
 #define UCP_HELD_BYTES 8192
-/* Marks the offer of such a message. No low bit would do: a card leaves data at odd addresses. */
+/* Marks the offer of such a message. No low bit would do: RDMA leaves data at odd addresses. */
 #define UCP_OFFER_HELD UCC_BIT(59)
 /* Marks an offer that is bulk.c's. */
 #define UCP_OFFER_BULK UCC_BIT(58)
@@ -68,7 +68,8 @@ static void ucp_end(tutti_message_t *message, ucs_status_t status)
     tutti_message_end(message, ucp_outcome(message, status));
 }
 
-/* A message's end may free it, so one that ucp_track has yet to see ends there. */
+/* A callback may run before the call that started the message has returned. Ending the message may
+ * free it, so that is then left to ucp_track. */
 static void ucp_sent(void *request, ucs_status_t status, void *message)
 {
     (void)request;
@@ -178,8 +179,8 @@ TUTTI_COLD static ucp_ep_h ucp_connect(ucp_state_t *state, tutti_message_t *mess
 void ucp_post(ucp_state_t *state, tutti_message_t *message, unsigned id)
 {
     uint32_t haste = message->bytes <= UCP_COPIED_BYTES ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0;
-    /* This makes the peer connect back now. Later we may have left, and UCX would print an error.
-     */
+    /* On the first send, this flag makes the peer connect back at once. If it did so after we have
+     * left, UCX would print an error. */
     if (TUTTI_UNLIKELY(!message->peer->state) && state->card->queues == UCP_QUEUES_USUAL)
         haste = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     const bool                offered = message->bytes > (message->paced ? 0 : UCP_EAGER_BYTES);
@@ -341,7 +342,8 @@ ucs_status_t ucp_listen(ucp_network_t *network)
     return status;
 }
 
-/* UCX takes nothing back. A send ends when its receiver drops it, and a fetch when it has come. */
+/* Only a send that still waits for its route can be cancelled. Any other ends when its receiver
+ * drops it, and a fetch when its bytes have come. */
 void ucp_cancel(void *context, tutti_message_t *message)
 {
     route_cancel(context, message);
@@ -421,8 +423,8 @@ static void ucp_abandon(ucp_state_t *state, const tutti_peer_t *peer, bool detou
     }
 }
 
-/* A card works on until UCX has flushed its queue and revoked its keys. UCX then ends the messages.
- */
+/* An RDMA card may touch the buffers until UCX has flushed its queue and revoked its keys. UCX then
+ * ends the messages. */
 static void ucp_await_card(ucp_state_t *state, const tutti_peer_t *peer)
 {
     for (const double end = tutti_now() + UCP_CARD_SECONDS;

@@ -9,8 +9,8 @@
 #define NETWORK_MOST_STREAMS  16U
 #define NETWORK_EXAMPLE_BYTES 1000000
 
-/* UCX pairs the endpoints of two workers. With several workers for TCP, a peer's messages may come
- * to another than ours leave from, on an endpoint that we cannot close. */
+/* The bits of `severable`. UCX pairs the endpoints of two workers. With several workers for TCP, a
+ * peer's messages may come to another than ours leave from, on an endpoint that we cannot close. */
 enum { NETWORK_FIRST_WORKERS = 1, NETWORK_ONE_WORKER = 2 };
 
 void ucp_network_survey(ucp_state_t *state, const devices_t *devices)

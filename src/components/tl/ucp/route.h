@@ -48,7 +48,8 @@ void route_describe(struct ucp_state *state);
 /* False while the peer's machine has not been reached. */
 bool route_find(const struct ucp_state *state, const tutti_peer_t *peer, route_t *route);
 
-/* Keeps such a send, and searches. It goes to ucp_send again, or fails with the search. */
+/* Keeps a send whose route is unknown, and searches for one. It then goes to ucp_send again, or
+ * fails with the search. */
 void route_hold(struct ucp_state *state, tutti_message_t *message);
 /* Ends the send if it is held. */
 void route_cancel(struct ucp_state *state, tutti_message_t *message);

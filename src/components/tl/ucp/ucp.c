@@ -107,7 +107,7 @@ static ucs_status_t ucp_pass_classes(ucp_config_t *config, bool since_1_17)
             tutti_log(TUTTI_LOG_WARN, "%s=%.40s is not a number from 0 to %ld, and has no effect",
                       ucp_classes[i].nccl, value, ucp_classes[i].most);
         } else if (number >= 0) {
-            /* An older UCX knows the setting of a card, unlike an interface's, without a prefix. */
+            /* Before 1.17, UCX takes the GID index only without the prefix "IB_". */
             const bool bare = !since_1_17 && strstr(ucp_classes[i].ucx, "GID");
             snprintf(text, sizeof(text), "%ld", number);
             status = ucp_config_modify(
@@ -307,6 +307,7 @@ static uint32_t ucp_card_append(ucp_state_t *state, size_t at, const void *bytes
     return (uint32_t)at;
 }
 
+/* Builds our address, and opens the listeners for long messages that it names. */
 static ucs_status_t ucp_print_card(ucp_state_t *state, const tutti_tl_params_t *tl,
                                    const devices_t *devices)
 {

@@ -1,4 +1,5 @@
-/* TL UCP: messages over UCX's active messages. */
+/* TL UCP: messages over UCX's active messages. Over TCP, long ones take a socket of our own
+ * (bulk.h). */
 #ifndef TUTTI_TL_UCP_H
 #define TUTTI_TL_UCP_H
 
@@ -14,7 +15,8 @@
 /* UCX's queues in shared memory. Only contexts whose queues are alike can use them. */
 typedef enum { UCP_QUEUES_NONE, UCP_QUEUES_SHORT, UCP_QUEUES_USUAL } ucp_queues_t;
 
-/* A context's address: this, UCX's address of each worker, the interfaces, and link.c's part. */
+/* A context's address, which the code calls its card. This head is followed by UCX's address of
+ * each worker, the interfaces, and link.c's list of listeners. */
 typedef struct {
     uint64_t     machine; /* See route_machine_id. */
     ucp_queues_t queues;
@@ -29,7 +31,8 @@ static inline const route_interface_t *ucp_card_interfaces(const ucp_card_t *car
     return (const route_interface_t *)((const char *)card + card->interfaces_at);
 }
 
-/* The first has one interface and all other devices. Each further one has another interface. */
+/* A UCX context and its worker. The first has one TCP interface and all other devices. Each further
+ * one has another interface. */
 typedef struct ucp_network {
     struct ucp_state *state;
     ucp_context_h     context;
@@ -43,7 +46,7 @@ typedef struct ucp_state {
     ucp_network_t      networks[DEVICES_MAX_INTERFACES];
     routes_t           routes;
     bulks_t            bulks;
-    int                events;     /* An epoll descriptor, where one worker is not all. */
+    int                events;     /* An epoll set of the workers and bulk.c's sockets, or -1. */
     ucp_worker_h       checker;    /* During a check, */
     double             check_ends; /* which fails at this time. */
     ucp_card_t        *card;       /* Our address. */

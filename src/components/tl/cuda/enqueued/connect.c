@@ -7,7 +7,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-/* For calls to end when their context does. Peers count on them. */
+/* How long open calls may still run once their context is destroyed, since peers wait for them. */
 #define CONNECT_CLOSING_SECONDS 4.0
 
 static size_t connect_page_bytes(uint32_t size)
@@ -15,7 +15,8 @@ static size_t connect_page_bytes(uint32_t size)
     return sizeof(gpu_page_t) + size * sizeof(gpu_page_rank_t);
 }
 
-/* A launcher reaches one page, so there is room to step over the end of one. */
+/* Kernels reach only one page of the segment, so the gpu_page_t must not straddle two. Twice its
+ * size leaves room to move it to the start of the next. */
 size_t cuda_group_shared_bytes(uint32_t size)
 {
     return size > GPU_MAX_RANKS
@@ -124,7 +125,8 @@ void cuda_group_map_peers(cuda_group_t *group)
         connect_map(group, rank);
 }
 
-/* Every rank comes to the same, from what all have published. */
+/* Finds how the ranks share GPUs, and how many blocks a collective gets. It reads only what all
+ * have published, so all ranks agree. */
 static void connect_survey(cuda_group_t *group)
 {
     group->channels = group->proxied ? CUDA_PROXIED_CHANNELS : UINT_MAX;
@@ -149,7 +151,7 @@ static void connect_survey(cuda_group_t *group)
               group->channels);
 }
 
-/* How far one of `ranks` has come with the others. */
+/* UCC_OK once `rank` has mapped the regions of all `ranks`, and an error if it cannot. */
 static ucc_status_t connect_judge(const cuda_group_t *group, uint32_t rank, unsigned ranks)
 {
     const cuda_member_t *member = &group->members[rank];

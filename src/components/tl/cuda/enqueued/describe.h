@@ -9,7 +9,8 @@ BEGIN_C_DECLS
 /* The most blocks of a collective, where the busiest GPU has so many ranks and multiprocessors. */
 unsigned cuda_collective_channels(unsigned ranks_on_gpu, unsigned multiprocessors);
 
-/* Shares a region out. The FIFOs do not depend on `channels`, which only a whole team agrees on. */
+/* Divides a region among peers and channels. The FIFOs do not depend on `channels`, since two ranks
+ * may use them before the whole team has agreed on that. */
 void cuda_lay_out(gpu_team_t *team, unsigned channels);
 
 /* Fills all but the timeout, the signature and what depends on mappings. Returns the blocks. */
@@ -24,7 +25,7 @@ unsigned cuda_worker_blocks(const gpu_call_t *described, unsigned multiprocessor
 
 /* The blocks that carry a send, where the smaller of its two GPUs has so many multiprocessors. */
 unsigned cuda_transfer_channels(const gpu_team_t *team, unsigned multiprocessors, size_t bytes);
-/* What each of them takes. */
+/* What each of those blocks carries, in units of GPU_GRAIN. */
 uint32_t cuda_part_grains(size_t bytes, unsigned channels);
 /* Fills `used`, once all transfers are in. */
 void cuda_list_fifos(gpu_transfers_t *all);

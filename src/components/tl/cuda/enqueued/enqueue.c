@@ -8,14 +8,15 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* A graph keeps the path that its capture took, so that waits so long for peers to map a buffer. */
+/* A graph keeps the path that its capture took, so a capture waits up to so many seconds for peers
+ * to map its buffers. */
 #define ENQUEUE_CAPTURE_PATIENCE 0.5
 
 /* How the kernels of some ranks reach one side of a call. */
 typedef struct enqueue_side {
-    bool on_host, foreign; /* Not even ours does: it is the host's, or another CUDA context's. */
-    bool mapped;           /* All do, */
-    bool awaited;          /* or may soon. */
+    bool     on_host, foreign; /* Foreign: the host's memory or another context's. It is staged. */
+    bool     mapped;           /* Every rank's kernel reaches it. */
+    bool     awaited;          /* Some rank has yet to map it. */
     uint64_t shifts[GPU_MAX_RANKS]; /* From our addresses to each one's. */
 } enqueue_side_t;
 
@@ -52,7 +53,7 @@ static enqueue_side_t enqueue_find(cuda_group_t *group, const tutti_buffer_t *bu
     return side;
 }
 
-/* The same from what the caller has found out before, if it has. */
+/* As enqueue_find, but it takes the answer from the call's `reaches` where there are any. */
 static enqueue_side_t enqueue_find_for(cuda_group_t *group, const tutti_stream_call_t *what,
                                        const tutti_buffer_t *buffer, unsigned ranks)
 {
@@ -302,10 +303,12 @@ static bool enqueue_awaits_mapping(cuda_group_t *group, const tutti_stream_call_
     return enqueue_find(group, &what->call->dst, cuda_everyone(group)).awaited || side.awaited;
 }
 
-/* Both ranks of a send must come to the same. Ranks that take turns would spin. And ranks in one
- * context may share a stream or a hardware queue, in which the first one's kernel would wait for
- * ever for the second's. A group of sends must not wait in a kernel for what a peer has left to the
- * host, so one such pair decides for a team that is set up whole. */
+/* Whether a send or receive should be enqueued. Both its ranks must get the same answer.
+ *
+ * Not if they take turns, since a kernel would spin while the other cannot run. Not if they share a
+ * CUDA context either: on one stream or hardware queue, the first kernel would wait for ever for
+ * the second. Once all ranks are connected, one such pair decides for the whole team, so that no
+ * group of sends waits in a kernel for what a peer has left to the host. */
 static bool enqueue_suits_transfer(const cuda_group_t *group, uint32_t peer)
 {
     const tutti_gpu_place_t *ours = cuda_place(group, group->rank), *its = cuda_place(group, peer);
@@ -339,7 +342,7 @@ static tutti_advice_t enqueue_advise(cuda_group_t *group, const tutti_stream_cal
                                                                    : TUTTI_ADVICE_POST;
 }
 
-/* One that joins its peers' call has a stream of ours. */
+/* A posted call that joins its peers' enqueued one (ledger.c) runs on the launcher's own stream. */
 static void *enqueue_stream(const cuda_group_t *group, const tutti_stream_call_t *what,
                             void *stream)
 {
@@ -398,7 +401,8 @@ ucc_status_t cuda_stream_enqueue(void *team, const tutti_stream_call_t *calls, s
     return status;
 }
 
-/* After a kernel's fault, ours never run. The peers' must not wait for them. */
+/* After any kernel of our CUDA context has failed, ours never run. So this aborts the team's calls,
+ * or the peers' kernels would wait for them. */
 bool cuda_stream_busy(void *team)
 {
     cuda_group_t *group = ((cuda_team_t *)team)->group;
@@ -433,7 +437,7 @@ void cuda_stream_abort(void *team, const char *reason)
 
 /* ---- The entries for a machine of a larger team ---- */
 
-/* That team's watchdog warns of late ranks. */
+/* The larger team's watchdog warns of late ranks, so our monitor does not. */
 ucc_status_t cuda_stream_open(void *team, void *stream, double timeout, unsigned *blocks)
 {
     cuda_group_t *group = ((cuda_team_t *)team)->group;

@@ -1,4 +1,5 @@
-/* A team's side for enqueued calls, whose kernels meet by themselves. See utils/gpu_calls.h.
+/* A team's state for enqueued calls, whose kernels exchange data with no help from the host. See
+ * utils/gpu_calls.h.
  *
  * The first call sets the ranks up (connect.c). Each call then becomes a kernel's parameter
  * (describe.c) and is launched (enqueue.c). Peers map the buffers of large calls in the background
@@ -13,7 +14,8 @@
 #include <stdatomic.h>
 
 #define CUDA_REASON_BYTES 240
-/* With the other blocks of a proxied call's kernel, these stay below 32. */
+/* With the dispatcher and the movers (utils/gpu_agent.h), a proxied kernel stays below 32
+ * blocks. */
 #define CUDA_PROXIED_CHANNELS 16U
 #define CUDA_LEDGER_CALLS     512 /* A rank enqueues no further ahead of the hosts of its peers. */
 
@@ -30,15 +32,16 @@ typedef struct cuda_member {
     tutti_launcher_attr_t attr;
     _Alignas(64) uint64_t made; /* Its last ordered call, once it has opened. */
 
-    /* Its last request that the `asked` peers map an allocation, and the last that each has got. */
+    /* For registry.c. `offer` numbers its requests that the `asked` peers map `piece` into `slot`.
+     * `offers` has the last that it has made to each peer. */
     _Alignas(64) uint64_t offer;
     uint64_t      offers[GPU_MAX_RANKS];
     uint32_t      asked, slot;
     tutti_piece_t piece;
-    uint64_t      retired;               /* Counts the times that it has taken a slot out of */
-    uint64_t      live[CUDA_SLOT_WORDS]; /* those that its peers should keep mapped. */
-    /* By owner: the last offer that it has got, the address or 0, and the last `retired` that it
-     * has followed. */
+    uint64_t      retired;               /* Counts its removals from `live`. */
+    uint64_t      live[CUDA_SLOT_WORDS]; /* The slots that its peers should keep mapped. */
+    /* By owner: the last offer that it has answered, the address at which it has mapped that or 0,
+     * and the owner's `retired` up to which it has unmapped. */
     uint64_t answered[GPU_MAX_RANKS], answers[GPU_MAX_RANKS], swept[GPU_MAX_RANKS];
 
     char reason[CUDA_REASON_BYTES]; /* Of its abort. */
@@ -72,15 +75,15 @@ typedef struct cuda_group {
     uint64_t   *ledger; /* Shared, and written by all: the numbers of recent enqueued calls. */
     gpu_page_t *page;
     atomic_flag host_fault_taken;
-    atomic_bool faulted; /* A kernel of our CUDA context has. */
+    atomic_bool faulted; /* A kernel of our CUDA context has failed. */
 
     /* From the first call on. */
     tutti_launcher_t *_Atomic launcher;
     LIST_ENTRY(cuda_group) entry;
     cuda_registry_t *registry;
     unsigned         connected;     /* Ranks that have mapped our region, and we theirs. */
-    double           waiting_since; /* For others of them, or 0. */
-    gpu_team_t       gpu;           /* Its `one_gpu` is of each call's ranks. */
+    double           waiting_since; /* Since when we wait for ranks to connect, or 0. */
+    gpu_team_t       gpu;           /* Each call sets `one_gpu` in its own copy. */
     unsigned         channels;      /* Of a collective, once all are connected. */
     uint64_t         free_until;    /* Calls up to this one may be enqueued. */
     bool             one_gpu, takes_turns, shares_context;
@@ -93,7 +96,7 @@ typedef struct cuda_group {
     atomic_uint         late;            /* Ranks for which a kernel has waited longer than that, */
     unsigned            said_late;       /* and which we have named. */
     uint64_t            ticket, timeout; /* Of our last collective outside graphs. */
-    atomic_bool         stalled;         /* Its stream has not come to one within its timeout. */
+    atomic_bool         stalled;         /* Its kernel has not started within that timeout. */
     pthread_t           monitor;
 } cuda_group_t;
 
@@ -156,7 +159,7 @@ bool cuda_monitor_start(cuda_group_t *group);
 void cuda_monitor_stop(cuda_group_t *group);
 /* Under the context's lock, which the monitor never takes: warns of the ranks that are late. */
 void cuda_monitor_warn(cuda_group_t *group);
-/* Whether the rank has died or left. The second stops the team's calls for that. */
+/* Whether the rank has died or left. The second stops the team's calls, with that as the cause. */
 bool cuda_monitor_is_gone(const cuda_group_t *group, uint32_t rank);
 void cuda_monitor_report_gone(cuda_group_t *group, uint32_t rank);
 /* Ends the team's spins, now and later, unless that has been done. `reason` may be NULL. */

@@ -38,7 +38,8 @@ void cuda_stream_note(void *team, uint64_t seq)
         cuda_group_map_peers(group);
 }
 
-/* A rank's entry comes before its `made`, so we read them the other way round. */
+/* A rank writes the ledger before its `made`. We read `made` first, so an entry cannot be
+ * missed. */
 ucc_status_t cuda_stream_verdict(void *team, uint64_t seq)
 {
     const cuda_group_t *group    = ((cuda_team_t *)team)->group;

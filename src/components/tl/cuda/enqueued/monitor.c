@@ -51,7 +51,8 @@ void cuda_monitor_report_gone(cuda_group_t *group, uint32_t rank)
         NULL);
 }
 
-/* A kernel times its own wait, but only once it runs. An earlier one may never end. */
+/* Times out a call whose kernel has not started, because earlier work on its stream does not end. A
+ * kernel that runs times its own wait. */
 static void monitor_watch_stream(cuda_group_t *group, monitor_view_t *view, bool runs, double now)
 {
     gpu_page_rank_t *ours    = &group->page->ranks[group->rank];
@@ -72,7 +73,8 @@ static void monitor_watch_stream(cuda_group_t *group, monitor_view_t *view, bool
     }
 }
 
-/* A rank may have done its part and then gone. So it counts only if we still wait a look later. */
+/* A rank may have done its part before it went. So one that is gone stops the calls only if we
+ * still wait for it at the next look. */
 static void monitor_look(cuda_group_t *group, monitor_view_t *view)
 {
     const gpu_page_rank_t *ours    = &group->page->ranks[group->rank];

@@ -30,7 +30,7 @@ static void registry_retire_freed(cuda_group_t *group)
     }
 }
 
-/* Its last range has gone, and no peer may still have that in the slot. */
+/* Whether the slot is empty, and every peer has unmapped the range that it held last. */
 static bool registry_is_free(const cuda_group_t *group, unsigned slot)
 {
     const cuda_registration_t *entry = &group->registry->slots[slot];
@@ -157,7 +157,8 @@ static bool registry_offer_next(cuda_group_t *group)
 
 /* ---- As a peer ---- */
 
-/* Unmapping waits for the streams, and keeps us from launching what they may wait for. */
+/* Unmapping waits for all streams, and their kernels may be waiting for a launch that we have yet
+ * to make. So it happens only while no call is open. Returns whether the mapping is gone. */
 static bool registry_unmap(const cuda_group_t *group, tutti_mapping_t *mapping)
 {
     if (mapping->address && cuda_groups_are_idle(group->context))
