@@ -120,7 +120,7 @@ public:
     {
         const auto team = watched_team();
         team->read_health();
-        const ucc_status_t status = team->status;
+        const ucc_status_t status = *team->status;
         return status == UCC_OK              ? c10d::ErrorType::SUCCESS
                : status == UCC_ERR_TIMED_OUT ? c10d::ErrorType::TIMEOUT
                                              : c10d::ErrorType::COMM_ERROR;
@@ -688,13 +688,13 @@ private:
     }
 
     /* An enqueued message holds its stream until the peer comes. So, as in NCCL, one that is in no
-     * batch or graph runs on its pair's own team and stream, where the lower rank is 0.
-     * `add_message` gets the peer's rank in the team that is chosen. */
+     * batch or graph runs on its pair's own team and stream, where the lower rank is 0, unless the
+     * group is bound to a device. `add_message` gets the peer's rank in the team that is chosen. */
     Handle transfer(Type type, const char *title, const Tensors &tensors, uint32_t peer,
                     c10::function_ref<void(Work &, uint32_t)> add_message)
     {
-        const at::Device device  = only(tensors).device();
-        const bool       in_pair = follows_nccl_ && !batch_ && !device.is_cpu() &&
+        const at::Device device = only(tensors).device();
+        const bool in_pair = follows_nccl_ && !batch_ && !getBoundDeviceId() && !device.is_cpu() &&
                              peer != TUTTI_ANY_RANK && int(peer) != rank_ &&
                              !DriverStream(current_stream(device)).captures();
         if (in_pair)

@@ -25,7 +25,8 @@ class Team : public std::enable_shared_from_this<Team>
 {
     using Pairs = std::map<uint32_t, std::shared_ptr<Team>>;
 
-    static constexpr uint64_t PAIR_ID = 1; /* A subgroup of the same two ranks has 0. */
+    static constexpr uint64_t PAIR_ID       = 1;    /* A subgroup of the same two ranks has 0. */
+    static constexpr double   ABORT_SECONDS = 0.05; /* Until the making of a pair sees one. */
     /* For the program to read a replay's error, before it ends the process. */
     static constexpr auto UNREAD_PATIENCE = 1s;
 
@@ -80,10 +81,19 @@ public:
     {
         if (const auto known = pairs(); known->contains(peer))
             return known->at(peer);
-        const uint32_t        members[] = {std::min(ours, peer), std::max(ours, peer)};
-        const uint32_t        in_job[]  = {job_ranks[members[0]], job_ranks[members[1]]};
-        const auto            post = [&](ucc_context_h) { return post_subset(members, PAIR_ID); };
-        auto                  made = std::make_shared<Team>(post, name, in_job, seconds);
+        const uint32_t members[] = {std::min(ours, peer), std::max(ours, peer)};
+        const uint32_t in_job[]  = {job_ranks[members[0]], job_ranks[members[1]]};
+        const auto     post      = [&, since = std::chrono::steady_clock::now()](ucc_context_h) {
+            ucc_team_h team = post_subset(members, PAIR_ID);
+            while (!aborted_ && std::chrono::steady_clock::now() - since < 1s * seconds &&
+                   tutti_team_wait(team, ABORT_SECONDS) == UCC_INPROGRESS)
+                ;
+            if (aborted_)
+                tutti_team_abort(team, "its process group was aborted");
+            return team;
+        };
+        auto made    = std::make_shared<Team>(post, name, in_job, 0);
+        made->status = status;
         const std::lock_guard lock(mutex_);
         auto                  more = std::make_shared<Pairs>(*pairs_);
         more->emplace(peer, made);
@@ -109,15 +119,16 @@ public:
     }
 
     /* Waits for the operations before `end`, and for all whose results have been given out. Every
-     * enqueued call is among those, and so are the pairs' enqueued messages. */
-    bool await(double seconds, Key end = {true, 0})
+     * enqueued call is among those. So are the pairs' enqueued messages, which a barrier leaves
+     * out. */
+    bool await(double seconds, Key end = {true, 0}, bool pairs_too = true)
     {
         c10::intrusive_ptr<Operation> operation;
         for (Key key; (operation = next(key)) && key < end;)
             if (!operation->await(seconds, true))
                 return false;
         for (const auto all = pairs(); const auto &[peer, pair] : *all)
-            if (!pair->await(seconds, {}))
+            if (pairs_too && !pair->await(seconds, {}))
                 return false;
         const auto lock = use();
         return !handle || tutti_team_wait(handle, seconds) != UCC_INPROGRESS;
@@ -171,7 +182,7 @@ public:
     bool read_health(bool always = true)
     {
         const ucc_status_t late = late_status();
-        return late < 0 && (status = late, !told_.exchange(true) || always);
+        return late < 0 && (*status = late, !told_.exchange(true) || always);
     }
 
     void check_health(bool always = true)
@@ -209,6 +220,7 @@ public:
 
     void abort(const char *reason)
     {
+        aborted_ = true;
         for (const auto all = pairs(); const auto &[peer, pair] : *all)
             pair->abort(reason);
         const auto lock = use();
@@ -236,8 +248,10 @@ public:
         context_ = nullptr;
     }
 
-    ucc_team_h                     handle  = nullptr;
-    std::atomic<ucc_status_t>      status  = UCC_OK; /* Of the last call that has failed. */
+    ucc_team_h handle = nullptr;
+    /* Of the last call that has failed, here or in a pair. */
+    std::shared_ptr<std::atomic<ucc_status_t>> status =
+        std::make_shared<std::atomic<ucc_status_t>>(UCC_OK);
     const std::shared_ptr<Futures> futures = std::make_shared<Futures>();
 
 private:
@@ -261,6 +275,7 @@ private:
     std::shared_mutex            closing_;
     std::atomic<bool>            told_         = false;
     std::atomic<bool>            watched_      = false;
+    std::atomic<bool>            aborted_      = false;
     std::atomic<bool>            opened_       = false;
     std::atomic<uint64_t>        last_message_ = 0;
     std::mutex                   mutex_; /* Guards the rest. */

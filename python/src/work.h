@@ -447,7 +447,7 @@ private:
                 (to_the_end ? tutti_request_wait(request, most)
                             : tutti_request_wait_end_mark(request, most, &end)) == UCC_INPROGRESS)
                 return false;
-        return !has_barrier_ || team_->await(most, {false, number_});
+        return !has_barrier_ || team_->await(most, {false, number_}, false);
     }
 
     /* Cancels messages that somebody has waited for `since` too long ago. */
@@ -469,7 +469,7 @@ private:
         for (ucc_coll_req_h request : requests_) {
             tutti_mark_t end;
             if (tutti_collective_end_mark(request, &end) != UCC_OK) {
-                team_->status = ucc_collective_test(request);
+                *team_->status = ucc_collective_test(request);
                 fail(tutti_request_error(request));
             }
             if (end.word) {

@@ -23,6 +23,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+/* For enqueued calls to end when their context does. Peers count on them. */
+#define CONTEXT_CLOSING_SECONDS 4.0
+
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ucc_context) contexts = LIST_HEAD_INITIALIZER(contexts);
 
@@ -91,10 +94,21 @@ static ucc_status_t context_open(ucc_context_h context, const ucc_context_params
     return UCC_OK;
 }
 
+static void context_stop_kernels(ucc_context_h context)
+{
+    const double when = tutti_now() + CONTEXT_CLOSING_SECONDS;
+    tutti_proxy_stop_at(context, when);
+    for (const tutti_transport_t *at = context->transports;
+         at < context->transports + context->n_transports; at++)
+        if (!at->reason && at->tl->streams_stop_at)
+            at->tl->streams_stop_at(at->state, when);
+}
+
 void tutti_context_close(ucc_context_h context)
 {
     tutti_context_stop_thread(context);
     tutti_recoveries_end(context);
+    context_stop_kernels(context);
     tutti_teams_end(context);
     tutti_proxy_close(context);
     tutti_trace_close(context);

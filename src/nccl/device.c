@@ -165,10 +165,24 @@ NCCL_DEFINE(ncclMemAlloc, void **address, size_t bytes)
     return error_result(address ? device_alloc(address, bytes) : error_null(__func__));
 }
 
+/* DEVICE_CURRENT for memory that is the current GPU's, or the host's. */
+static int device_owning(void *address)
+{
+    CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+    int                 owner = -1, current = -1;
+    if (device_driver != DRIVER_LOADED ||
+        cuda_driver.cuPointerGetAttributes(1, &asked, &(void *){&owner}, (CUdeviceptr)address) !=
+            CUDA_SUCCESS ||
+        owner < 0)
+        return DEVICE_CURRENT;
+    return cuda_driver.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == owner ? DEVICE_CURRENT
+                                                                                    : owner;
+}
+
 NCCL_DEFINE(ncclMemFree, void *address)
 {
     device_t     device;
-    ucc_status_t status = address ? device_find(DEVICE_CURRENT, &device) : UCC_OK;
+    ucc_status_t status = address ? device_find(device_owning(address), &device) : UCC_OK;
     if (status != UCC_OK || !address)
         return error_result(status);
     if (!device.context) {

@@ -1,5 +1,6 @@
 """Sends and receives do what Gloo's do, and more."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -146,6 +147,28 @@ def test_by_nccls_rules_a_receive_does_not_hold_the_host(rank, size, device):
     if not rank:
         dist.send(tensor, 1, group)
     same(tensor, torch.zeros(5))
+
+
+@pytest.mark.parametrize("device", [GPUS[1]])
+@on_ranks(2)
+def test_by_nccls_rules_a_barrier_passes_an_open_receive(rank, size, device):
+    group, tensor = nccl_like_group(device), place(torch.full([5], float(rank)), device)
+    (dist.recv if rank else dist.send)(place(torch.ones(1), device), 1 - rank, group)
+    work = dist.irecv(tensor, 0, group) if rank else None
+    group._get_backend(device).barrier().wait()
+    (work or dist.isend(tensor, 1, group)).wait()
+    same(tensor, torch.zeros(5))
+
+
+@pytest.mark.parametrize("device", [GPUS[1]])
+@on_ranks(2, quiet=False)
+def test_by_nccls_rules_an_abort_ends_the_wait_for_a_new_peer(rank, size, device):
+    group = nccl_like_group(device)
+    if rank:
+        threading.Timer(0.2, group.abort).start()
+        with pytest.raises(dist.DistBackendError, match="was aborted"):
+            dist.recv(place(torch.ones(1), device), 0, group)
+    dist.all_reduce(torch.ones(1))
 
 
 @pytest.mark.parametrize("device", [GPUS[1]])

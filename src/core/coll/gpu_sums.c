@@ -122,6 +122,7 @@ static void sums_open(tutti_gpu_sums_t *sums, const void *beside)
         sums->offload = (tutti_offload_t){
             .scratch = scratch, .scratch_type = UCC_MEMORY_TYPE_CUDA, .add = sums_add};
         sums->scratch_id = range.id;
+        tutti_log(TUTTI_LOG_INFO, "large sums between machines stay on GPU %d", range.device);
     }
     mc->leave(saved);
 }

@@ -50,6 +50,7 @@ ucc_status_t tutti_transfer_read(tutti_request_t *request, ucc_coll_type_t type,
     request->call.type           = type;
     request->call.bytes          = args->bytes;
     request->call.in_place       = false;
+    request->call.reduction.run  = NULL;
     request->call.src            = type == TUTTI_CALL_SEND ? buffer : (tutti_buffer_t){0};
     request->call.dst            = type == TUTTI_CALL_SEND ? (tutti_buffer_t){0} : buffer;
     request->signature           = (tutti_signature_t){.bytes = args->bytes,

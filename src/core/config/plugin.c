@@ -124,6 +124,8 @@ static ucc_status_t plugin_take_table(tutti_component_t *plugin, const tutti_plu
     memcpy(&plugin->tl, head, head->size < ours ? head->size : ours);
 
     if (plugin->kind == TUTTI_KIND_TL) {
+        if (plugin->tl.send && head->size <= offsetof(tutti_tl_t, links_check))
+            return tutti_unusable("it matches its messages itself, which the core now does");
         if (!plugin->tl.send != !plugin->tl.fetch)
             return tutti_unusable("its table has only one of send and fetch");
         if (plugin->tl.coll_types && !plugin->tl.coll_post)

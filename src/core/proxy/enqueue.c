@@ -328,7 +328,11 @@ static ucc_status_t enqueue_launch(proxy_team_t *team, proxy_record_t *record, v
     pthread_mutex_unlock(&team->lock);
     sem_post(&team->proxy->wake);
     const ucc_status_t status = proxy_agent_launch(&team->agent, stream, blocks, agent);
-    return status == UCC_OK ? team->agent.ops->unstage(team->agent.launcher, stream) : status;
+    if (status == UCC_OK)
+        return team->agent.ops->unstage(team->agent.launcher, stream);
+    if (!record->in_graph) /* No agent will come for it. */
+        proxy_record_close(team, record, false);
+    return status;
 }
 
 /* One collective, or else all sends and receives among the calls. */

@@ -4,6 +4,7 @@
 
 #include "core/coll/enqueued.h"
 #include "core/coll/schedule.h"
+#include "core/coll/transfer.h"
 #include "core/fault/watchdog.h"
 
 #include <stdio.h>
@@ -20,11 +21,25 @@ void proxy_record_free(proxy_record_t *record)
     free(record);
 }
 
+void proxy_record_close(proxy_team_t *team, proxy_record_t *record, bool well)
+{
+    pthread_mutex_lock(&team->lock);
+    TAILQ_REMOVE(&team->eager, record, entry);
+    if (!well)
+        TAILQ_INSERT_TAIL(&team->kept, record, entry);
+    team->open--;
+    pthread_mutex_unlock(&team->lock);
+    if (well)
+        proxy_record_free(record);
+}
+
+/* A failed request may wait for a stopped peer to let go, but it holds only pinned memory. Until a
+ * receive has been recalled, what has come still counts. */
 ucc_status_t proxy_request_test(const tutti_request_t *request)
 {
     ucc_status_t status = request->user.status;
     if (status == UCC_INPROGRESS && request->failure && tutti_now() >= request->hold_until &&
-        !tutti_request_is_transfer(request)) /* What has come still counts for a receive. */
+        (!tutti_request_is_transfer(request) || request->transfer->recalled))
         status = request->failure;
     if (status < 0)
         tutti_error_restore(request->error);
@@ -159,7 +174,6 @@ static ucc_status_t run_test(proxy_team_t *team, bool *moved)
     return local == UCC_OK ? remote : local;
 }
 
-/* A request that has failed may still read its record. */
 static void run_end(proxy_team_t *team)
 {
     proxy_record_t *record = team->record;
@@ -170,16 +184,8 @@ static void run_end(proxy_team_t *team)
     proxy_messages_abandon(&record->messages);
     team->request = NULL;
     team->record  = NULL;
-    if (record->in_graph)
-        return;
-    pthread_mutex_lock(&team->lock);
-    TAILQ_REMOVE(&team->eager, record, entry);
-    if (!well)
-        TAILQ_INSERT_TAIL(&team->kept, record, entry);
-    team->open--;
-    pthread_mutex_unlock(&team->lock);
-    if (well)
-        proxy_record_free(record);
+    if (!record->in_graph)
+        proxy_record_close(team, record, well);
 }
 
 bool proxy_run(proxy_team_t *team, double now)

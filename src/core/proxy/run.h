@@ -15,5 +15,7 @@ ucc_status_t proxy_request_test(const tutti_request_t *request);
 void proxy_abort(proxy_team_t *team, const char *reason);
 
 void proxy_record_free(proxy_record_t *record);
+/* Ends an eager record. Unless `well`, it is kept, since a failed request may still read it. */
+void proxy_record_close(proxy_team_t *team, proxy_record_t *record, bool well);
 
 #endif

@@ -13,10 +13,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define TEAM_POLL_US 200
-/* For calls to end when their context does. Peers count on them. */
-#define TEAM_CLOSING_SECONDS 4.0
-#define TEAM_ADDRESS_BYTES   ((size_t)256 << 10)
+#define TEAM_POLL_US       200
+#define TEAM_ADDRESS_BYTES ((size_t)256 << 10)
 
 /* What the ranks agree on. Each bit holds if it does on all. */
 typedef enum { TEAM_WORKS = 1 << 0, TEAM_MEETS = 1 << 1, TEAM_GAINS = 1 << 2 } team_vote_t;
@@ -70,17 +68,25 @@ static void team_lend(ucc_team_h team, bool lent)
         team->subteams[TUTTI_SUBTEAM_MACHINE]->lent = lent;
 }
 
+static bool team_others_are_idle(ucc_context_h context)
+{
+    for (const tutti_transport_t *at = context->transports;
+         at < context->transports + context->n_transports; at++)
+        if (!at->reason && at->tl->streams_are_idle && !at->tl->streams_are_idle(at->state))
+            return false;
+    return !tutti_proxy_is_busy(context);
+}
+
 /* A replay may still be running, which the proxy must see to its end. With `force`, a team whose
  * twin has messages left stays with the proxy until that closes. */
 static ucc_status_t team_destroy(void *state, bool force)
 {
     proxy_team_t *team  = state;
     ucc_team_h    owner = team->team;
-    if (force)
-        team->abort_at = fmin(team->abort_at, tutti_now() + TEAM_CLOSING_SECONDS);
-    else if (team_is_busy(team))
+    if (!force && (team_is_busy(team) || !team_others_are_idle(owner->context)))
         return UCC_INPROGRESS;
-    team->agent.ops->drain(team->agent.launcher);
+    if (!team->agent.ops->drain(team->agent.launcher) && !force)
+        return UCC_INPROGRESS;
     while (force && team_is_busy(team) && tutti_now() < team->abort_at)
         usleep(TEAM_POLL_US);
     const bool removed = proxy_remove_team(team, force);
@@ -111,6 +117,14 @@ bool tutti_proxy_is_busy(ucc_context_h context)
         if (team->open && !team->stalled)
             return true;
     return false;
+}
+
+void tutti_proxy_stop_at(ucc_context_h context, double when)
+{
+    proxy_team_t *team;
+    if (context->proxy)
+        LIST_FOREACH (team, &context->proxy->teams, entry)
+            team->abort_at = when;
 }
 
 /* ---- The set-up. It takes the lock of the caller's context only for a moment at a time. ---- */

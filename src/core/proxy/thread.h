@@ -16,5 +16,7 @@ void proxy_team_free(proxy_team_t *team);
 
 /* Once the context's teams have ended. */
 void tutti_proxy_close(ucc_context_h owner);
+/* Has the calls of all its teams end by that time. */
+void tutti_proxy_stop_at(ucc_context_h context, double when);
 
 #endif

@@ -195,7 +195,9 @@ ucc_status_t tutti_request_prepare(ucc_coll_req_h request, void *stream, tutti_a
  *
  * Outside graphs, a rank may post a collective that its peers enqueue, but see
  * tutti_team_open_streams. A send and its receive are both enqueued, or neither. Such a receive
- * names its sender, and has the size and the tag of that rank's next enqueued send.
+ * names its sender, and has the size and the tag of that rank's next enqueued send. Between
+ * machines, a short send's stream goes on before it has arrived, so call tutti_team_wait before you
+ * exit.
  *
  * The requests stay as they were, and may be finalized or enqueued again. If a call or a replay
  * fails, its stream goes on, all later ones of the team fail too, and tutti_team_wait says why.
@@ -296,7 +298,7 @@ typedef struct tutti_ring {
 ucc_status_t tutti_team_ring_post(ucc_context_h context, const tutti_ring_t *ring,
                                   ucc_team_h *team);
 
-/* ---- Version 5: enqueued calls between machines ---- */
+/* ---- Also version 5: enqueued calls between machines ---- */
 
 /* Sets the team up for enqueued calls, in the stream's CUDA context, and waits for up to `seconds`
  * for that. Every rank calls it, also one without a GPU, in the same place among the team's

@@ -145,8 +145,9 @@ typedef struct tutti_launcher_ops {
      * page of shared memory that it lies in. */
     ucc_status_t (*open)(void *stream, uint64_t *ended, size_t region_bytes,
                          tutti_launcher_t **launcher, tutti_launcher_attr_t *attr);
-    /* Waits for the process's streams, if one of them may have a launch. `close` does so first. */
-    void (*drain)(tutti_launcher_t *launcher);
+    /* Waits for the process's streams, if one of them may have a launch. `close` does so first.
+     * Returns false if it cannot now, because a triggered call holds a stream. */
+    bool (*drain)(tutti_launcher_t *launcher);
     void (*close)(tutti_launcher_t *launcher);
     /* Memory until `close`: the GPU's, or pinned memory that has one address on both sides. */
     ucc_status_t (*alloc)(tutti_launcher_t *launcher, size_t bytes, bool pinned, void **address);

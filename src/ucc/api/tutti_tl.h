@@ -439,6 +439,11 @@ typedef struct tutti_tl {
      * call it at any time. */
     ucc_status_t (*stream_describe)(void *team, const tutti_stream_call_t *calls, size_t count,
                                     size_t number, void *parameter);
+
+    /* Freeing GPU memory waits for the kernels of all teams. So a team goes only while the first
+     * holds, and an ending context has all kernels end by the time `when`. */
+    bool (*streams_are_idle)(void *context);
+    void (*streams_stop_at)(void *context, double when);
 } tutti_tl_t;
 
 /* ---- The core's services. Call them only from within a TL's entries. ---- */

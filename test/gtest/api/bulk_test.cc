@@ -96,6 +96,11 @@ TEST_F(Bulk, CarriesLongMessagesInTheOrderOfTheirReceives)
     });
 }
 
+TEST_F(Bulk, ServesAlsoWhereUcxIsToOfferEveryMessage)
+{
+    job().env("UCX_RNDV_THRESH", "0").run([](Rank &rank) { EXPECT_NE(0U, connect(rank)); });
+}
+
 TEST_F(Bulk, IsLeftToUcxWhereOneSideDoesWithout)
 {
     for (unsigned odd = 0; odd < 2; odd++) {

@@ -182,7 +182,8 @@ TEST_F(Cluster, AThreadWithoutACudaContextCallsUcxInTheBuffers)
     });
 }
 
-/* The root offers its data and stops, so UCX is within a receive into the caller's buffer. */
+/* The root offers its data and stops, so the transport is within a receive into the caller's
+ * buffer. */
 TEST_F(Cluster, ATimeoutCutsOffAStoppedSenderAndNoWriteFollows)
 {
     for (const bool on_gpu : {false, true}) {
@@ -200,7 +201,8 @@ TEST_F(Cluster, ATimeoutCutsOffAStoppedSenderAndNoWriteFollows)
             set_timeout(call.args, 0.05);
             STAND_IN(gpudirect_take_log)();
             EXPECT_EQ(UCC_ERR_TIMED_OUT, call.run(rank));
-            EXPECT_GT(STAND_IN(gpudirect_handed)(call.args.src.info.buffer, 4 * shape.count), 0U);
+            EXPECT_TRUE(!on_gpu ||
+                        STAND_IN(gpudirect_handed)(call.args.src.info.buffer, 4 * shape.count));
             EXPECT_TRUE(mentions(rank.said(), {"rank 0 gives up rank 1 (host", "holds a buffer"}));
             const std::string at_the_end = call.snapshot();
             kill(rank.pid(1), SIGCONT);

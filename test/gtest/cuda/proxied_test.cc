@@ -1,8 +1,10 @@
 /* Enqueued calls that go through a proxy: between machines, and among more than 8 ranks. The
  * driver's double aborts if that thread calls it. */
+#include "../harness/faults.h"
 #include "../harness/sandbox.h"
 #include "enqueue.h"
 
+#include <csignal>
 #include <fstream>
 #include <list>
 
@@ -352,6 +354,54 @@ TEST_F(CudaProxied, ATeamThatIsDestroyedEndsItsCallsFirst)
         kernel.end();
         gpu_wait();
         EXPECT_TRUE(call.correct());
+    });
+}
+
+/* Rank 0's barrier waits for rank 1, on a team of one machine or of two. */
+TEST_F(CudaProxied, NoOtherTeamsKernelHoldsUpTheEndOfATeamOrOfTheContext)
+{
+    for (const Members &busy : {Members{0, 1}, Members{0, 2}})
+        run(noisy(job({0, 0, 1})), [&](Rank &rank) {
+            const bool is_member = rank.id == busy[0] || rank.id == busy[1];
+            Team       idle      = rank.make_team({0, 1, 2});
+            const Team team      = is_member ? rank.make_team(busy) : Team();
+            set_up(rank);
+            for (const Team &each : {idle, team})
+                if (each.handle) {
+                    ASSERT_OK(tutti_team_open_streams(each.handle, own_stream(), INFINITY));
+                }
+            if (rank.id == 0) {
+                ASSERT_OK(enqueue(team, {.coll_type = UCC_COLL_TYPE_BARRIER}));
+                ASSERT_OK(rank.destroy_team(idle));
+                rank.close();
+            }
+            rank.meet();
+        });
+}
+
+TEST_F(CudaProxied, ASendToAStoppedPeerTimesOut)
+{
+    run(noisy(job({0, 1})), [](Rank &rank) {
+        buffer_t                    buffer = buffer_alloc(BUFFER_CUDA, 1 << 20);
+        const tutti_transfer_args_t args   = {.buffer   = buffer.data,
+                                              .bytes    = buffer.bytes,
+                                              .mem_type = UCC_MEMORY_TYPE_CUDA,
+                                              .rank     = 1,
+                                              .timeout  = 0.2};
+        ucc_coll_req_h              request;
+        set_up(rank);
+        rank.meet();
+        if (rank.id == 1) {
+            raise(SIGSTOP);
+            rank.vanish();
+        }
+        await_stop(rank, 1);
+        ASSERT_OK(tutti_send_init(&args, &request, rank.world.handle));
+        ASSERT_OK(tutti_requests_enqueue(&request, 1, own_stream()));
+        EXPECT_EQ(UCC_ERR_TIMED_OUT, outcome(rank.world));
+        kill(rank.pid(1), SIGCONT);
+        ucc_collective_finalize(request);
+        buffer_free(&buffer);
     });
 }
 

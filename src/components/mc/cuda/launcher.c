@@ -77,15 +77,22 @@ static void launcher_synchronize(CUdeviceptr unused, bool alive)
 }
 
 /* We cannot tell whether a graph's kernels still run, so after any capture this always waits. */
-static void launcher_drain(tutti_launcher_t *launcher)
+static bool launcher_drain(tutti_launcher_t *launcher)
 {
-    if (launcher->capture || launcher_test(launcher) == UCC_INPROGRESS)
+    if (!launcher->capture && launcher_test(launcher) != UCC_INPROGRESS)
+        return true;
+    pthread_mutex_lock(&launcher->context->lock);
+    const bool held = launcher->context->held_streams;
+    pthread_mutex_unlock(&launcher->context->lock);
+    if (!held)
         cuda_context_release(launcher->context, launcher_synchronize, 0);
+    return !held;
 }
 
 static void launcher_close(tutti_launcher_t *launcher)
 {
-    launcher_drain(launcher);
+    if (!launcher_drain(launcher)) /* What follows is freed after this. */
+        cuda_context_release(launcher->context, launcher_synchronize, 0);
     if (launcher->queue)
         cuda_queue_close(launcher->queue);
     cuda_imports_free(launcher);

@@ -112,8 +112,7 @@ static const char *const table_enqueue_names[] = {"auto", "always", "captured", 
 static const tutti_setting_t table_settings[] = {
     {"ENQUEUE", "auto",
      "Which calls on streams the GPU drives by itself: those that gain by it, all, or only those "
-     "in "
-     "CUDA graphs. All ranks need the same value.",
+     "in CUDA graphs. All ranks need the same value.",
      TUTTI_SETTING_CHOICE, offsetof(cuda_settings_t, enqueue), table_enqueue_names},
     {"SCRATCH", "64M",
      "GPU memory that a context allocates, at first need, for buffers that peers cannot map.",
@@ -159,6 +158,8 @@ TUTTI_EXPORT const tutti_tl_t tutti_plugin = {
     .stream_enqueue       = cuda_stream_enqueue,
     .stream_note          = cuda_stream_note,
     .stream_verdict       = cuda_stream_verdict,
+    .streams_are_idle     = cuda_groups_are_idle,
+    .streams_stop_at      = cuda_groups_stop_at,
     .stream_busy          = cuda_stream_busy,
     .stream_fault         = cuda_stream_fault,
     .stream_abort         = cuda_stream_abort,

@@ -15,7 +15,7 @@
 #define STREAM_STEPS    4
 #define STREAM_MIN_STEP ((size_t)8 << 10)
 #define STREAM_MAX_STEP ((size_t)64 << 10)
-/* A test returns after this many steps, so that other teams and the watch get their turn. */
+/* A test returns after this many steps, so that other teams and the watchdog get their turn. */
 #define STREAM_TURN 64
 
 static shm_stream_t *stream_of(const shm_call_t *state)

@@ -416,21 +416,26 @@ static bool bulk_hear_greeting(ucp_state_t *state, bulk_socket_t *socket)
     return true;
 }
 
+/* Of connections that say nothing, the newest stay. */
 void bulk_accept(ucp_state_t *state)
 {
-    bulks_t *bulks = &state->bulks;
+    bulks_t *bulks  = &state->bulks;
+    unsigned silent = 0;
     for (unsigned i = 0; i < bulks->n_listeners; i++) {
-        for (int fd; bulks->n_strangers < BULK_MOST_STRANGERS &&
-                     (fd = accept4(bulks->listeners[i], NULL, NULL, SOCK_CLOEXEC)) >= 0;) {
+        for (int k = 0, fd; k < BULK_MOST_STRANGERS &&
+                            (fd = accept4(bulks->listeners[i], NULL, NULL, SOCK_CLOEXEC)) >= 0;
+             k++) {
             bulk_socket_t *socket = bulk_socket_new(fd);
             if (socket)
                 LIST_INSERT_HEAD(&bulks->strangers, socket, entry);
-            bulks->n_strangers += socket != NULL;
         }
     }
     for (bulk_socket_t *socket = LIST_FIRST(&bulks->strangers), *next; socket; socket = next) {
         next = LIST_NEXT(socket, entry);
-        bulks->n_strangers -= bulk_hear_greeting(state, socket);
+        if (!bulk_hear_greeting(state, socket) && ++silent > BULK_MOST_STRANGERS) {
+            LIST_REMOVE(socket, entry);
+            bulk_socket_free(socket);
+        }
     }
 }
 
@@ -531,7 +536,6 @@ void bulk_release(ucp_state_t *state, const tutti_peer_t *peer)
 
 void bulk_listen(ucp_state_t *state)
 {
-
     route_interface_t *ours = (route_interface_t *)ucp_card_interfaces(state->card);
     for (route_interface_t *own = ours; own < ours + state->card->n_interfaces; own++) {
         tutti_tcp_address_t address = {own->listener.host, 0};

@@ -16,8 +16,7 @@ typedef struct bulks {
     int      listeners[DEVICES_MAX_INTERFACES];
     void    *by_peer; /* A tree of the sockets that know their peer. */
     LIST_HEAD(, bulk_socket) strangers, busy;
-    unsigned n_strangers;
-    char    *bounce; /* For a receive into GPU memory. */
+    char *bounce; /* For a receive into GPU memory. */
 } bulks_t;
 
 /* Listens on each interface of our address, and enters the ports there. A failure leaves it 0. */

@@ -355,6 +355,13 @@ static bool link_is_probe(const ucp_links_t *links, int fd)
     return false;
 }
 
+/* A firewall may keep such a socket from connecting for good, while UCX carries the messages. */
+static bool link_is_unused(const link_scan_t *scan, const tutti_peer_t *peer)
+{
+    return scan->info.tcpi_state == LINK_SYN_SENT &&
+           link_is_bulk_listener(peer->address, &scan->remote);
+}
+
 static void link_examine(ucp_links_t *links, const link_scan_t *scan, double now)
 {
     const struct tcp_info *info = &scan->info;
@@ -372,7 +379,7 @@ static void link_examine(ucp_links_t *links, const link_scan_t *scan, double now
     bool          in_doubt = false;
     LIST_FOREACH (watch, &links->watches, entry) {
         const tutti_tcp_address_t *listener = link_match(scan, socket.accepted, watch->link->peer);
-        if (!listener)
+        if (!listener || link_is_unused(scan, watch->link->peer))
             continue;
         socket.listener = *listener;
         link_consider(watch, socket);

@@ -187,7 +187,9 @@ void ucp_post(ucp_state_t *state, tutti_message_t *message, unsigned id)
     const ucp_request_param_t param   = {
           .op_attr_mask = haste | UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                           UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
-          .flags       = offered ? UCP_AM_SEND_FLAG_RNDV : 0,
+          .flags       = id == UCP_ID_BULK ? UCP_AM_SEND_FLAG_EAGER
+                         : offered         ? UCP_AM_SEND_FLAG_RNDV
+                                           : 0,
           .cb.send     = ucp_sent,
           .user_data   = message,
           .memory_type = ucp_memory_types[message->mem_type]};
@@ -302,7 +304,8 @@ static ucs_status_t ucp_bulk_arrived(void *network, const void *header, size_t h
     ucp_state_t    *state   = ((ucp_network_t *)network)->state;
     tutti_arrival_t arrival = {0};
 
-    if (header_bytes != sizeof(arrival.header) || (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+    (void)param;
+    if (header_bytes != sizeof(arrival.header))
         return UCS_OK;
     memcpy(&arrival.header, header, sizeof(arrival.header));
     void *const handle = bulk_arrived(state, data, bytes, &arrival.bytes);

@@ -130,7 +130,7 @@ private:
                 for (unsigned d = 0; d < DEPTH; d++)
                     if (at + d * STEP < end)
                         terms[d] = input<Row>(job, base, at + d * STEP);
-                for (unsigned joins = source >> GPU_JOB_JOINS_SHIFT; joins && top; joins--) {
+                for (unsigned joins = source >> GPU_JOB_JOINS_SHIFT; joins; joins--) {
                     top--;
                     PROTOCOL_UNROLL
                     for (unsigned d = 0; d < DEPTH; d++)

@@ -7,9 +7,6 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-/* How long open calls may still run once their context is destroyed, since peers wait for them. */
-#define CONNECT_CLOSING_SECONDS 4.0
-
 static size_t connect_page_bytes(uint32_t size)
 {
     return sizeof(gpu_page_t) + size * sizeof(gpu_page_rank_t);
@@ -47,25 +44,29 @@ ucc_status_t cuda_group_create(cuda_team_t *team, char *shared)
     return UCC_OK;
 }
 
-bool cuda_groups_are_idle(const cuda_context_t *context)
+bool cuda_groups_are_idle(void *state)
 {
-    const cuda_group_t *group;
+    const cuda_context_t *context = state;
+    const cuda_group_t   *group;
     LIST_FOREACH (group, &context->groups, entry)
         if (!group->faulted && group->ops->test(group->launcher) == UCC_INPROGRESS)
             return false;
     return !tutti_proxy_is_busy(context->core);
 }
 
+void cuda_groups_stop_at(void *context, double when)
+{
+    cuda_group_t *group;
+    LIST_FOREACH (group, &((cuda_context_t *)context)->groups, entry)
+        group->stop_at = when;
+}
+
 /* Closing the launcher waits for the kernels of every team, so the monitor goes last. */
 bool cuda_group_destroy(cuda_group_t *group, bool force)
 {
-    cuda_group_t *other;
     if (group && group->launcher) {
         if (!force && !cuda_groups_are_idle(group->context))
             return false;
-        LIST_FOREACH (other, &group->context->groups, entry)
-            if (force)
-                other->stop_at = MIN(other->stop_at, tutti_now() + CONNECT_CLOSING_SECONDS);
         group->ops->drain(group->launcher);
         cuda_registry_close(group);
         group->ops->close(group->launcher);

@@ -127,7 +127,8 @@ size_t cuda_group_shared_bytes(uint32_t size);
 /* A team of more than GPU_MAX_RANKS gets none. */
 ucc_status_t cuda_group_create(cuda_team_t *team, char *shared);
 /* Whether no team has a call outside graphs that has yet to end. */
-bool cuda_groups_are_idle(const cuda_context_t *context);
+bool cuda_groups_are_idle(void *state);
+void cuda_groups_stop_at(void *context, double when);
 /* Returns false while calls have yet to end, unless `force` is set. */
 bool cuda_group_destroy(cuda_group_t *group, bool force);
 /* Maps the regions of those that have opened since the last time. */
