@@ -103,7 +103,6 @@ CONTENDERS = {
     "gloo-batch": GLOO.with_env(BATCH="y"),
     "torch-nvidia": Contender("torch", env=NCCL_STREAMS.env | {"BACKEND": "nccl"}),
     "tutti-nccl": TUTTI_STREAMS,
-    "tutti-posted": replace(TUTTI_STREAMS, role="aside").with_env(UCC_TL_CUDA_ENQUEUE="captured"),
     "nvidia": NCCL_STREAMS,
     "nvidia-wide": NCCL_STREAMS.with_env(NCCL_MIN_CTAS="{blocks}"),
     "bare": replace(TUTTI_STREAMS, role="floor"),

@@ -187,7 +187,7 @@ void expect_near_the_bound(uint32_t machines, bool prints)
     for (const auto &[type, name, most] : {std::tuple{UCC_COLL_TYPE_ALLREDUCE, "allreduce", 1.2},
                                            {UCC_COLL_TYPE_ALLGATHER, "allgather", 1.2},
                                            {UCC_COLL_TYPE_REDUCE_SCATTER, "reduce_scatter", 1.25},
-                                           {UCC_COLL_TYPE_BCAST, "bcast", 2.6}}) {
+                                           {UCC_COLL_TYPE_BCAST, "bcast", 1.6}}) {
         const double ratio = over_the_bound(type, machines, network);
         EXPECT_TRUE(1 <= ratio && ratio <= most) << name << " on " << machines << ": " << ratio;
         if (prints)

@@ -46,7 +46,7 @@ class Network
 public:
     Network(const World &world, const tutti_estimate_t &chosen, const tutti_link_t &parameters)
         : link(parameters), hosts(world.shape.size), plans(world.fragments(chosen.slice)),
-          met(plans.size())
+          met(plans.size()), reached(plans.size())
     {
         for (uint32_t fragment = 0; fragment < plans.size(); fragment++) {
             plans[fragment] =
@@ -54,6 +54,9 @@ public:
             match(plans[fragment]);
             for (uint32_t rank = 0; rank < hosts.size(); rank++) {
                 met[fragment].emplace_back(plans[fragment][rank].steps.count);
+                reached[fragment].emplace_back(plans[fragment][rank].steps.count);
+                if (fragment < TUTTI_MAX_LANES)
+                    post_early(0, rank, fragment);
                 if (fragment < TUTTI_ACTIVE_LANES) {
                     hosts[rank].lanes[fragment].fragment = fragment;
                     events.push({0, rank, fragment, 0, Kind::run});
@@ -90,6 +93,8 @@ private:
     std::vector<std::vector<Plan>> plans; // By fragment and rank.
     // For each receive: whether it or its sender's first packet is there, and waits for the other.
     std::vector<std::vector<std::vector<bool>>> met;
+    // For each early receive: whether it has ended or has had its turn, and waits for the other.
+    std::vector<std::vector<std::vector<bool>>> reached;
     std::priority_queue<Event>                  events;
 
     const tutti_step_t &step_of(const Event &event) const
@@ -104,6 +109,24 @@ private:
     }
 
     bool is_eager(const Event &event) const { return step_of(event).bytes <= link.eager_bytes; }
+
+    void post_early(uint64_t time, uint32_t rank, size_t fragment)
+    {
+        for (uint32_t step = 0; fragment < plans.size() && step < plans[fragment][rank].early_end;
+             step++)
+            if (const Event receive = {time, rank, uint32_t(fragment), step, Kind::meet};
+                step_of(receive).early)
+                events.push(receive);
+    }
+
+    // Returns whether the other of an early receive's end and its turn has come before.
+    bool comes_second(const Event &receive)
+    {
+        auto       first  = reached[receive.fragment][receive.rank][receive.step];
+        const bool second = first;
+        first             = true;
+        return second;
+    }
 
     void meet(Event receive)
     {
@@ -144,6 +167,8 @@ private:
         Lane &lane = host.lanes[end.fragment % TUTTI_ACTIVE_LANES];
         if (step_of(end).kind == TUTTI_STEP_RECV)
             host.cpu = std::max(host.cpu, end.time) + link.per_message;
+        if (step_of(end).early && !comes_second(end))
+            return;
         if (--lane.pending == 0 && std::exchange(lane.waits, false))
             events.push({end.time, end.rank, end.fragment, 0, Kind::run});
     }
@@ -159,6 +184,8 @@ private:
             if (step.kind == TUTTI_STEP_WAIT) {
                 if ((lane.waits = lane.pending > 0))
                     return;
+            } else if (step.early) {
+                lane.pending += !comes_second(now);
             } else if (step.kind == TUTTI_STEP_RECV) {
                 lane.pending++;
                 events.push(now);
@@ -175,6 +202,7 @@ private:
                             link.reduce_per_byte;
             }
         }
+        post_early(host.cpu, event.rank, size_t{lane.fragment} + TUTTI_MAX_LANES);
         lane.next = 0;
         lane.fragment += TUTTI_ACTIVE_LANES;
         if (lane.fragment < plans.size())

@@ -89,6 +89,15 @@ def test_a_store_that_an_earlier_group_has_used(rank, size, store):
     assert counts[1] == counts[-1]
 
 
+@on_ranks(2)
+def test_only_the_backend_with_nccls_rules_batches_messages(rank, size, store):
+    for name in "tutti", "tutti_cuda":
+        dist.init_process_group(name, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+        backend = dist.group.WORLD._get_backend(torch.device("cuda"))
+        assert backend.supports_coalescing == (name == "tutti_cuda")
+        dist.destroy_process_group()
+
+
 @on_ranks(3)
 def test_over_the_network(rank, size, store):
     os.environ.update(TORCH_UCC_TLS="ucp", UCX_TLS="tcp,self", UCX_NET_DEVICES="lo")
