@@ -1,4 +1,4 @@
-"""The backends "tutti" and "tutti_cuda" of torch.distributed. PyTorch finds them by entry points."""
+"""The backends "tutti" and "tutti_cuda" of torch.distributed, which finds them by entry points."""
 
 import atexit
 import functools

@@ -302,7 +302,6 @@ static ucc_status_t mapped_copy_own(shm_call_t *state, const tutti_call_t *call,
 /* After a withdrawal it waits, and the core finds that peer's failure. */
 static ucc_status_t mapped_confirm(shm_call_t *state, const tutti_call_t *call, bool *moved)
 {
-
     __atomic_thread_fence(__ATOMIC_ACQUIRE); /* Partner: shm_mapped_abort. */
     for (uint32_t i = 0; i < mapped_sources(call); i++) {
         if (TUTTI_ACQUIRE(shm_slot(state, mapped_source(call, i))->seq) & MAPPED_WITHDRAWN)
