@@ -42,7 +42,8 @@ static uint64_t sums_joins(uint32_t terms, uint32_t most, uint32_t term)
 
 static uint32_t sums_longest_fold(const tutti_offload_job_t *job)
 {
-    return job->flags & TUTTI_REDUCE_IN_PAIRS && tutti_reduction_is_grouped(job->reduction)
+    return job->reduction && job->flags & TUTTI_REDUCE_IN_PAIRS &&
+                   tutti_reduction_is_grouped(job->reduction)
                ? 2
                : TUTTI_FOLD_RANKS;
 }
@@ -59,7 +60,7 @@ gpu_job_t tutti_gpu_job_head(const tutti_offload_job_t *job)
                                           .from_wide     = job->flags & TUTTI_REDUCE_FROM_WIDE,
                                           .to_wide       = job->flags & TUTTI_REDUCE_TO_WIDE};
     head.plain = job->n_sources <= sums_longest_fold(job) && !head.from_wide && !head.to_wide;
-    if (job->factor) {
+    if (reduction && job->factor) {
         head.row    = GPU_ROW_SCALED + tutti_scale_row_find(reduction->datatype);
         head.factor = *job->factor;
     } else if (reduction) {

@@ -134,9 +134,9 @@ static ucc_status_t enqueue_adopt(const proxy_team_t *team, proxy_record_t *reco
     if ((splits || call->type & ENQUEUE_SPAN_TYPES) &&
         !(record->spans = calloc(2 * (size_t)call->size, sizeof(*record->spans))))
         return enqueue_no_memory();
-    if (splits || src->spans)
+    if (record->spans && (splits || src->spans))
         enqueue_own_spans(src, record->spans);
-    if (splits || dst->spans)
+    if (record->spans && (splits || dst->spans))
         enqueue_own_spans(dst, record->spans + call->size);
     call->after = NULL;
 

@@ -267,7 +267,7 @@ static uint32_t team_meet_locally(proxy_team_t *team, void *stream)
     }
     team->agent.local   = status == UCC_OK ? local : NULL;
     team->agent.machine = team->twin->subteams[TUTTI_SUBTEAM_MACHINE];
-    const bool meets    = team->agent.machine && (team->agent.local || machine->size == 1);
+    const bool meets = team->agent.machine && (team->agent.local || team->agent.machine->size == 1);
 
     /* The host's paths keep a large machine's calls on its GPUs, and a TL that was asked for gets
      * only posted calls. */

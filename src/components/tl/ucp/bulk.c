@@ -273,10 +273,12 @@ static ssize_t bulk_count_acknowledged(bulk_socket_t *socket)
     ssize_t ended          = 0;
     if (!TAILQ_EMPTY(&socket->leaving) && ioctl(socket->fd, SIOCOUTQ, &unacknowledged) < 0)
         return -1;
-    for (bulk_message_t *bulk; (bulk = TAILQ_FIRST(&socket->leaving)) &&
-                               bulk->last_byte + (unsigned)unacknowledged <= socket->written;
-         ended++)
+    for (bulk_message_t *bulk = TAILQ_FIRST(&socket->leaving), *next;
+         bulk && bulk->last_byte + (unsigned)unacknowledged <= socket->written;
+         bulk = next, ended++) {
+        next = TAILQ_NEXT(bulk, entry);
         bulk_finish(bulk, &socket->leaving, UCC_OK);
+    }
     return ended;
 }
 
