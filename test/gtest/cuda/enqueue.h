@@ -7,6 +7,7 @@
 #include <ucc/api/tutti_ext.h>
 
 #include <cmath>
+#include <list>
 
 inline ucc_status_t enqueue(const Team &team, ucc_coll_args_t args, CUstream stream = own_stream())
 {
@@ -72,6 +73,41 @@ inline void set_up(const Rank &rank)
 {
     ASSERT_OK(enqueue(rank.world, {.coll_type = UCC_COLL_TYPE_BARRIER}));
     ASSERT_OK(outcome(rank.world));
+}
+
+/* Replays every collective on the world, and on a team of all ranks in another order. */
+inline void check_graphs_of_two_teams(Rank &rank, const Members &order, const Shape &eager)
+{
+    GpuMemory             memory;
+    Random                random(rank.seed);
+    const Team            other = rank.make_team(order);
+    std::list<Collective> calls;
+    std::list<Graph>      graphs;
+    for (const Team &team : {rank.world, other}) {
+        const auto first = calls.size();
+        for (const ucc_coll_type_t type : all_collectives())
+            calls.emplace_back(gpu_shape(random, type, rank.size, calls.size() % 3 ? 300 : 150000),
+                               team, memory, memory);
+        graphs.emplace_back([&] {
+            for (auto call = std::next(calls.begin(), first); call != calls.end(); call++)
+                ASSERT_OK(enqueue(team, call->args));
+        });
+        rank.meet();
+    }
+    for (unsigned round = 1; round <= 3; round++) {
+        Collective between(eager, rank.world, memory, memory);
+        for (Collective &call : calls)
+            call.refill(round);
+        graphs.front().replay();
+        ASSERT_OK(enqueue(rank.world, between.args));
+        graphs.back().replay();
+        check(rank, rank.world, small_sum);
+        ASSERT_OK(outcome(rank.world));
+        ASSERT_OK(outcome(other));
+        EXPECT_TRUE(between.correct());
+        for (const Collective &call : calls)
+            EXPECT_TRUE(call.correct()) << call.shape.text();
+    }
 }
 
 /* Rank 1 does `instead` of its replay. */

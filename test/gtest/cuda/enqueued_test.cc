@@ -159,38 +159,7 @@ TEST_P(CudaEnqueued, ACallWaitsForNoPeerAndNoEarlierWork)
 
 TEST_P(CudaEnqueued, GraphsOfTwoTeamsReplayBetweenEnqueuedAndPostedCalls)
 {
-    run(job(3), [](Rank &rank) {
-        GpuMemory             memory;
-        Random                random(rank.seed);
-        const Team            other = rank.make_team({2, 0, 1});
-        std::list<Collective> calls;
-        std::list<Graph>      graphs;
-        for (const Team &team : {rank.world, other}) {
-            const auto first = calls.size();
-            for (const ucc_coll_type_t type : all_collectives())
-                calls.emplace_back(gpu_shape(random, type, 3, calls.size() % 3 ? 300 : 150000),
-                                   team, memory, memory);
-            graphs.emplace_back([&] {
-                for (auto call = std::next(calls.begin(), first); call != calls.end(); call++)
-                    ASSERT_OK(enqueue(team, call->args));
-            });
-            rank.meet();
-        }
-        for (unsigned round = 1; round <= 3; round++) {
-            Collective between(small_sum, rank.world, memory, memory);
-            for (Collective &call : calls)
-                call.refill(round);
-            graphs.front().replay();
-            ASSERT_OK(enqueue(rank.world, between.args));
-            graphs.back().replay();
-            check(rank, rank.world, small_sum);
-            ASSERT_OK(outcome(rank.world));
-            ASSERT_OK(outcome(other));
-            EXPECT_TRUE(between.correct());
-            for (const Collective &call : calls)
-                EXPECT_TRUE(call.correct()) << call.shape.text();
-        }
-    });
+    run(job(3), [](Rank &rank) { check_graphs_of_two_teams(rank, {2, 0, 1}, small_sum); });
 }
 
 TEST_P(CudaEnqueued, SendsNeedOnlyTheirTwoRanksAndReplay)

@@ -6,7 +6,6 @@
 
 #include <csignal>
 #include <fstream>
-#include <list>
 
 namespace
 {
@@ -195,36 +194,7 @@ TEST_F(CudaProxied, ACallWaitsForNoPeerAndItsCallerMayWaitInTheDriver)
 TEST_F(CudaProxied, GraphsOfTwoTeamsReplayBetweenEnqueuedAndPostedCalls)
 {
     run(job(two_by_two), [](Rank &rank) {
-        GpuMemory             memory;
-        Random                random(rank.seed);
-        const Team            other = rank.make_team({3, 0, 1, 2});
-        std::list<Collective> calls;
-        std::list<Graph>      graphs;
-        for (const Team &team : {rank.world, other}) {
-            const auto first = calls.size();
-            for (const ucc_coll_type_t type : all_collectives())
-                calls.emplace_back(gpu_shape(random, type, 4, calls.size() % 3 ? 300 : 150000),
-                                   team, memory, memory);
-            graphs.emplace_back([&] {
-                for (auto call = std::next(calls.begin(), first); call != calls.end(); call++)
-                    ASSERT_OK(enqueue(team, call->args));
-            });
-            rank.meet();
-        }
-        for (unsigned round = 1; round <= 2; round++) {
-            Collective between(large_sum, rank.world, memory, memory);
-            for (Collective &call : calls)
-                call.refill(round);
-            graphs.front().replay();
-            ASSERT_OK(enqueue(rank.world, between.args));
-            graphs.back().replay();
-            check(rank, rank.world, small_sum);
-            ASSERT_OK(outcome(rank.world));
-            ASSERT_OK(outcome(other));
-            EXPECT_TRUE(between.correct());
-            for (const Collective &call : calls)
-                EXPECT_TRUE(call.correct()) << call.shape.text();
-        }
+        check_graphs_of_two_teams(rank, {3, 0, 1, 2}, large_sum);
     });
 }
 

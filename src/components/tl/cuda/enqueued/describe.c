@@ -8,7 +8,8 @@
 /* A channel is added for so many bytes of the longest range. */
 #define DESCRIBE_SMALL_PART 512U
 #define DESCRIBE_LARGE_PART 4096U
-/* A bcast of 128 KiB takes a tenth less in one round than in two. Other collectives take more. */
+/* A bcast of 128 KiB takes a tenth less in one round than in two. Other collectives take more.
+ * Between GPUs, the root's links would carry it once for each peer. */
 #define DESCRIBE_ONE_SLOT_BYTES ((size_t)128 << 10)
 /* Below this, a send's second copy costs less than waiting for its receiver. */
 #define DESCRIBE_LARGE_SEND (256U << 10)
@@ -239,7 +240,7 @@ unsigned cuda_describe_collective(gpu_call_t *described, const gpu_team_t *team,
         return channels;
     }
     described->one_slot =
-        !takes_turns && call->type == UCC_COLL_TYPE_BCAST &&
+        team->one_gpu && !takes_turns && call->type == UCC_COLL_TYPE_BCAST &&
         described->most <= MIN((size_t)channels * team->slot_bytes, DESCRIBE_ONE_SLOT_BYTES);
     if (described->one_slot)
         return describe_channels(described->most, MIN(DESCRIBE_LARGE_PART, team->slot_bytes),
