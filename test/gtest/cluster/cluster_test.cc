@@ -105,7 +105,7 @@ TEST_F(Cluster, LargeSumsCopyNothingToTheHost)
                     const Handed handed = handed_by(rank, {type, 600001, datatype, UCC_OP_AVG}, gpu,
                                                     datatype == UCC_DT_FLOAT32);
                     EXPECT_GT(handed.log.gpu_bytes, 0U);
-                    EXPECT_LT(handed.log.host_bytes, 4096U);
+                    EXPECT_EQ(0U, handed.log.host_bytes);
                 }
         });
     }

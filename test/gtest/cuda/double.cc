@@ -439,12 +439,17 @@ struct Blocks {
     static bool     any(bool ours) { return ours; }
     static void     pause() { usleep(200); }
     static void     step() {}
-    static void     fence(bool) { fences++; }
     static uint64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
     static char    *reach(uint64_t address, size_t, bool) { return shadow(address); }
 
+    /* This file is not instrumented, so ThreadSanitizer learns the blocks' order only by a lock. */
+    static void fence(bool)
+    {
+        static std::mutex     order;
+        const std::lock_guard guard(order);
+    }
+
     static inline thread_local unsigned own_channel, all_channels;
-    static inline std::atomic<unsigned> fences;
 };
 
 template <class Parameter>

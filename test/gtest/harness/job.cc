@@ -107,13 +107,6 @@ extern "C" __attribute__((visibility("default"))) const char *__lsan_default_opt
     return "print_suppressions=0";
 }
 
-/* The double's blocks meet through flags in C++, which is not instrumented, and in other processes.
- */
-extern "C" __attribute__((visibility("default"))) const char *__tsan_default_suppressions()
-{
-    return "race:HostMachine\nrace:host_machine.h";
-}
-
 /* By default a rank that exits lives on for a second. And TSan takes the words before a plugin's
  * thread-local block for its bounds, if that happens to start 16 bytes into a page. */
 extern "C" __attribute__((visibility("default"))) const char *__tsan_default_options()

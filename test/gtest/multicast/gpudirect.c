@@ -18,6 +18,7 @@
 
 void *cuda_double_shadow(const void *address);
 
+#define CONTROL_BYTES 1024 /* The core's own messages are shorter. */
 #define MOST_MESSAGES 65536
 #define MOST_OFFERS   4096
 #define PORTS         8
@@ -69,7 +70,7 @@ static void *in_host(const void *buffer, size_t bytes, ucp_request_param_t *para
     }
     if (!(param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) ||
         param->memory_type != UCS_MEMORY_TYPE_CUDA || !lets("ucx")) {
-        seen.host_bytes += bytes;
+        seen.host_bytes += bytes > CONTROL_BYTES ? bytes : 0;
         return (void *)buffer;
     }
     seen.gpu_bytes += bytes;
