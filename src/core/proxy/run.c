@@ -125,7 +125,10 @@ static void run_watch(proxy_team_t *team, double now)
 
 static ucc_status_t run_begin(proxy_team_t *team, proxy_record_t *record)
 {
-    team->record                = record;
+    /* Only a kernel has told us of it. The lock orders our reads after its caller's writes. */
+    pthread_mutex_lock(&team->lock);
+    team->record = record;
+    pthread_mutex_unlock(&team->lock);
     team->locals_ended          = 0;
     team->waiting_since         = 0;
     team->agent.whole           = &record->whole;
