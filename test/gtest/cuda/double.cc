@@ -11,6 +11,7 @@
 #include "host_machine.h"
 
 #include <cuda.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -439,18 +440,21 @@ struct Blocks {
     static bool     any(bool ours) { return ours; }
     static void     pause() { usleep(200); }
     static void     step() {}
+    static void     fence(bool) { fences++; }
     static uint64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
     static char    *reach(uint64_t address, size_t, bool) { return shadow(address); }
 
-    /* This file is not instrumented, so ThreadSanitizer learns the blocks' order only by a lock. */
-    static void fence(bool)
-    {
-        static std::mutex     order;
-        const std::lock_guard guard(order);
-    }
-
     static inline thread_local unsigned own_channel, all_channels;
+    static inline std::atomic<unsigned> fences;
 };
+
+/* ThreadSanitizer cannot follow flags that pass through other mappings and processes, so it is told
+ * to pass over all that blocks read and write. */
+void annotate(const char *name)
+{
+    if (void *function = dlsym(RTLD_DEFAULT, name))
+        reinterpret_cast<void (*)(const char *, int)>(function)(__FILE__, __LINE__);
+}
 
 template <class Parameter>
 CUresult launch_blocks(CUstream stream, unsigned count, const void *parameter,
@@ -466,7 +470,9 @@ CUresult launch_blocks(CUstream stream, unsigned count, const void *parameter,
                     const auto shared    = std::make_unique<protocol::Shared>();
                     Blocks::own_channel  = channel;
                     Blocks::all_channels = count;
+                    annotate("AnnotateIgnoreWritesBegin");
                     kernel(copy, *shared);
+                    annotate("AnnotateIgnoreWritesEnd");
                     ++*ended;
                 });
         }
