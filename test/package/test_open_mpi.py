@@ -57,7 +57,7 @@ def test_shorter_sends_and_overlapping_buffers_give_what_open_mpi_gives(erring, 
 )
 def test_a_failed_call_ends_the_job_with_our_line(erring, layout, case, cause):
     done = erring(layout, *case.split())
-    assert (done.returncode, done.stdout) == (1, "")
+    assert done.returncode and not done.stdout  # mpirun's status may be that of a peer's error.
     assert re.search(f"ending the job.*{cause}", done.stderr), done.stderr
 
 
