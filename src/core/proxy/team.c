@@ -56,8 +56,14 @@ static bool team_is_busy(void *state)
 
 static const tutti_stream_fault_t *team_fault(void *state, bool foreseen, const char **reason)
 {
-    const proxy_team_t *team = state;
+    proxy_team_t *team = state;
     (void)foreseen; /* An abort is known to the caller's team already. */
+    /* Agents that overlap end by themselves, so the proxy may have yet to see it. */
+    while (TUTTI_ACQUIRE(team->agent.page->overlap) && !team->failed &&
+           !team->team->context->forked) {
+        sem_post(&team->proxy->wake);
+        usleep(TEAM_POLL_US);
+    }
     *reason = team->line;
     return team->failed ? &team->fault : NULL;
 }
